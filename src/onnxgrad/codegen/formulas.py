@@ -1,0 +1,212 @@
+"""Elementary functions, written once for every target and vector width, in float32 and float64."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxgrad.codegen.vector import Vec, select
+from onnxgrad.dtypes import BF16, F32, F64, HALVES, I32, I64, U16, U32, DType
+
+
+@dataclass(frozen=True)
+class _Format:
+    bits: DType
+    mantissa: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    sin_terms: int
+    erf_near: tuple[float, ...]  #: erf(x) / x in x**2, below 1. Both fits: tools/fit_erf.py.
+    erf_far: tuple[float, ...]  #: log(erfc(x)) in x - 1, from 1 to `erf_limit`.
+    erf_limit: float
+
+
+# fmt: off
+_FORMATS = {
+    F32: _Format(
+        I32, 23, 127, exp_terms=7, log_terms=5, sin_terms=6, erf_limit=4,
+        erf_near=(
+            1.1283791658815026, -0.3761262690358044, 0.11283597463488053, -0.026854328796067244,
+            0.005189311942686617, -0.0008018854992786387, 7.882497110086663e-05,
+        ),
+        erf_far=(
+            -1.8496055160142288, -2.638966857258258, -0.843117797476498, -0.04150305347580508,
+            0.009895253011698277, -0.0018296356919530474, 0.0001865517095990864,
+        ),
+    ),
+    F64: _Format(
+        I64, 52, 1023, exp_terms=13, log_terms=11, sin_terms=11, erf_limit=6,
+        erf_near=(
+            1.1283791670955126, -0.37612638903183543, 0.1128379167094513, -0.026866170643256995,
+            0.005223977607269946, -0.0008548325982543225, 0.00012055295112667001,
+            -1.4924740785377576e-05, 1.6447471190594618e-06, -1.6208829856810202e-07,
+            1.3721520406351094e-08, -7.798543850549947e-10,
+        ),
+        erf_far=(
+            -1.8496055099332482, -2.638967514234788, -0.8431072563586866, -0.04156109804159179,
+            0.010033825371928505, -0.0019779025510959767, 0.0002373224078962554,
+            2.6278094448532506e-05, -2.715957480596495e-05, 9.60960724352212e-06,
+            -2.0605669406249576e-06, 1.4353832208517946e-07, 9.713692640519622e-08,
+            -5.185047792207241e-08, 1.4849384331745716e-08, -2.849581657658107e-09,
+            3.660080614374357e-10, -2.8608882469579202e-11, 1.0305267765735484e-12,
+        ),
+    ),
+}
+# fmt: on
+
+# Constants split in parts whose leading ones are short, so that multiples of them are exact.
+_LN2 = (0.693145751953125, 1.42860682030941723212e-6)
+_PI = (3.141592502593994, 1.5099578831723193e-07, 1.0780605716316238e-14)
+
+
+def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
+    """Constant term first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def maximum(a: Vec, b: Vec) -> Vec:
+    """NaN if either is."""
+    return select(b.differs(b), b, a.at_least(b)) if a.is_float else a.at_least(b)
+
+
+def minimum(a: Vec, b: Vec) -> Vec:
+    return select(b.differs(b), b, a.at_most(b)) if a.is_float else a.at_most(b)
+
+
+def _split_exponential(x: Vec) -> tuple[Vec, Vec]:
+    """The integer n and the small q for which exp(x) == 2**n * (1 + q)."""
+    format = _FORMATS[x.dtype]
+    rounder = x.like(1.5 * 2.0**format.mantissa)  # Adding it leaves n in the low bits.
+    shifted = x.fma(math.log2(math.e), rounder)
+    n = shifted - rounder
+    rest = n.fma(-_LN2[1], n.fma(-_LN2[0], x))
+    series = [1 / math.factorial(k) for k in range(2, format.exp_terms + 1)]
+    q = polynomial(rest, series).fma(rest * rest, rest)
+    return shifted.bits_as(format.bits) - rounder.bits_as(format.bits), q
+
+
+def _power_of_two(n: Vec, dtype: DType) -> Vec:
+    format = _FORMATS[dtype]
+    return ((n + format.bias) << format.mantissa).bits_as(dtype)
+
+
+def exp(x: Vec) -> Vec:
+    format = _FORMATS[x.dtype]
+    reach = (format.bias + format.mantissa + 2) * math.log(2)
+    n, q = _split_exponential(x.at_most(reach).at_least(-reach))
+    # Scaling in two halves overflows to infinity and underflows gradually, as exp should.
+    half = n >> 1
+    scale = _power_of_two(half, x.dtype)
+    return q.fma(scale, scale) * _power_of_two(n - half, x.dtype)
+
+
+def exp_of_nonpositive(x: Vec) -> Vec:
+    """Cheaper than `exp`. What would be subnormal is zero."""
+    n, q = _split_exponential(x.at_least(-_FORMATS[x.dtype].bias * math.log(2)))
+    scale = _power_of_two(n, x.dtype)
+    return q.fma(scale, scale)
+
+
+def sigmoid(x: Vec) -> Vec:
+    small = exp_of_nonpositive(-abs(x))
+    return select(x >= 0, 1.0, small) / (small + 1.0)
+
+
+def tanh(x: Vec) -> Vec:
+    n, q = _split_exponential((abs(x) * -2.0).at_least(-50.0))
+    scale = _power_of_two(n, x.dtype)
+    exp_minus_one = q.fma(scale, scale - 1.0)
+    return (exp_minus_one / (exp_minus_one + 2.0)).with_sign_of(x)
+
+
+def erf(x: Vec) -> Vec:
+    format = _FORMATS[x.dtype]
+    size = abs(x).at_most(format.erf_limit)
+    near = size * polynomial(size * size, format.erf_near)
+    far = 1.0 - exp_of_nonpositive(polynomial(size - 1.0, format.erf_far))
+    return select(size < 1.0, near, far).with_sign_of(x)
+
+
+def log(x: Vec) -> Vec:
+    format = _FORMATS[x.dtype]
+    subnormal = x < 2.0 ** (1 - format.bias)
+    bits = select(subnormal, x * 2.0**format.mantissa, x).bits_as(format.bits)
+    # x == 2**n * m, with m between sqrt(1/2) and sqrt(2).
+    n = (bits - x.like(math.sqrt(0.5)).bits_as(format.bits)) >> format.mantissa
+    m = (bits - (n << format.mantissa)).bits_as(x.dtype)
+    power = select(subnormal, n - format.mantissa, n).to(I32).to(x.dtype)
+    s = (m - 1.0) / (m + 1.0)
+    twice_atanh = s * polynomial(s * s, [2 / (2 * k + 1) for k in range(format.log_terms)])
+    finite = power.fma(_LN2[0], power.fma(_LN2[1], twice_atanh))
+    special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), finite, special)
+
+
+def log1p(x: Vec) -> Vec:
+    rounded = x + 1.0
+    # The quotient puts back what the addition rounded away.
+    corrected = log(rounded) * (x / (rounded - 1.0))
+    return select(rounded.equals(1.0) | x.equals(math.inf), x, corrected)
+
+
+def power(x: Vec, y: Vec) -> Vec:
+    size, exponent = abs(x).to(F64), y.to(F64)  # log's error is multiplied by y.
+    magnitude = exp(log(size) * exponent).to(x.dtype)
+    whole = y.floor().equals(y)
+    odd = whole & (y * 0.5).floor().differs(y * 0.5)
+    result = select(odd, magnitude.with_sign_of(x), magnitude)
+    result = select((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
+    is_one = y.equals(0) | x.equals(1) | (x.equals(-1) & abs(y).equals(math.inf))
+    return select(is_one, 1.0, result)
+
+
+def sine(x: Vec, quarter_turns: int = 0) -> Vec:
+    """sin(x + quarter_turns * pi / 2). Accurate for abs(x) up to about 1e9."""
+    wide = x.to(F64)
+    half_turns = wide.fma(1 / math.pi, quarter_turns / 2).round()
+    for part in _PI:
+        wide = (half_turns - quarter_turns / 2).fma(-part, wide)
+    rest = wide.to(x.dtype)
+    terms = range(_FORMATS[x.dtype].sin_terms + 1)
+    value = rest * polynomial(rest * rest, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
+    return select((half_turns * 0.5).floor().equals(half_turns * 0.5), value, -value)
+
+
+def convert(x: Vec, dtype: DType) -> Vec:
+    """`Vec.to`, and the 16-bit floats too. Integer arithmetic does those on every target."""
+    if x.dtype == dtype:
+        return x
+    if x.dtype in HALVES:
+        bits = x.bits_as(U16).to(U32)
+        return convert((bits << 16).bits_as(F32) if x.dtype == BF16 else _from_f16(bits), dtype)
+    if dtype in HALVES:
+        narrow = _to_bf16 if dtype == BF16 else _to_f16
+        return narrow(x.to(F32)).to(U16).bits_as(dtype)
+    return x.to(dtype)
+
+
+def _from_f16(bits: Vec) -> Vec:
+    size = (bits & 0x7FFF) << 13
+    finite = (size.bits_as(F32) * 2.0**112).bits_as(U32)
+    unsigned = select(size >= 0x7C00 << 13, size | 0x7F800000, finite)
+    return (unsigned | ((bits & 0x8000) << 16)).bits_as(F32)
+
+
+def _drop_bits(bits: Vec, count: int) -> Vec:
+    """Shift right, rounding to the nearest and ties to even."""
+    return (bits + ((bits >> count) & 1) + (2 ** (count - 1) - 1)) >> count
+
+
+def _to_bf16(x: Vec) -> Vec:
+    return select(x.differs(x), 0x7FC0, _drop_bits(x.bits_as(U32), 16))
+
+
+def _to_f16(x: Vec) -> Vec:
+    size = abs(x)
+    normal = _drop_bits(size.bits_as(U32) - (112 << 23), 13).at_most(0x7C00)
+    subnormal = (size + 0.5).bits_as(U32) - size.like(0.5).bits_as(U32)
+    unsigned = select(x.differs(x), 0x7E00, select(size < 2.0**-14, subnormal, normal))
+    return unsigned | ((x.bits_as(U32) >> 16) & 0x8000)

@@ -1,0 +1,116 @@
+"""A kernel under construction: its arguments and its control flow.
+
+Every kernel has one signature, `(arguments, bases, tile, scratch) -> int64`. `arguments` are words
+that the planner wrote. A buffer among them is a slot of `bases` and a byte offset, so a plan can be
+bound to other memory without being rewritten. `scratch` is the calling thread's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from onnxgrad.codegen.emitter import Emitter
+from onnxgrad.codegen.memory import Pointer, Variable
+from onnxgrad.codegen.target import Target
+from onnxgrad.codegen.vector import Operand, Vec
+from onnxgrad.dtypes import BOOL, I32, I64, U8, DType
+
+
+class Kernel:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.emitter = Emitter(target)
+        self.arguments = Pointer(self.emitter, "%arguments", I64)
+        self.bases = Pointer(self.emitter, "%bases", I64)
+        self.tile = Vec(self.emitter, "%tile", I64)
+        self.scratch = Pointer(self.emitter, "%scratch", U8)
+        #: The position of each named argument. A buffer takes two words.
+        self.positions: dict[str, int] = {}
+        self.words = 0
+        self._exits: list[str] = []
+
+    def _argument(self, name: str, words: int = 1) -> Pointer:
+        if name not in self.positions:
+            self.positions[name] = self.words
+            self.words += words
+        return self.arguments + self.positions[name]
+
+    def word(self, name: str, dtype: DType = I64) -> Vec:
+        """A scalar argument, held in the low bytes of its word."""
+        return self._argument(name).cast(dtype).load()
+
+    def buffer(self, name: str, dtype: DType) -> Pointer:
+        words = self._argument(name, 2)
+        return Pointer.at(self.bases[words[0]] + words[1], dtype)
+
+    def constant(self, value: Operand, dtype: DType = I64, lanes: int = 1) -> Vec:
+        return value if isinstance(value, Vec) else Vec.constant(self.emitter, value, dtype, lanes)
+
+    def variable(self, initial: Operand, dtype: DType = I64, lanes: int = 1) -> Variable:
+        return Variable(self.constant(initial, dtype, lanes))
+
+    def iota(self, lanes: int, dtype: DType = I64) -> Vec:
+        return Vec.iota(self.emitter, dtype, lanes)
+
+    def first_lanes(self, count: Vec, lanes: int) -> Vec:
+        """The mask of the first `count` of `lanes` lanes."""
+        return self.iota(lanes, I32) < count.at_most(lanes).to(I32)
+
+    def loop(self) -> Iterator[None]:
+        """`for _ in k.loop():` repeats its body until `leave_if`."""
+        head, end = self.emitter.fresh("loop"), self.emitter.fresh("end")
+        self.emitter.do(f"br label %{head}")
+        self.emitter.begin(head)
+        self._exits.append(end)
+        yield
+        self._exits.pop()
+        self.emitter.do(f"br label %{head}")
+        self.emitter.begin(end)
+
+    def leave_if(self, condition: Vec) -> None:
+        """Leave the innermost loop."""
+        stay = self.emitter.fresh("stay")
+        self.emitter.do(f"br {condition}, label %{self._exits[-1]}, label %{stay}")
+        self.emitter.begin(stay)
+
+    def range(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Vec]:
+        """A loop that runs in the kernel. Python's own `range` unrolls."""
+        counter = self.variable(start)
+        with self.when(counter.value < stop):
+            for _ in self.loop():
+                index = counter.value
+                yield index
+                counter.value = index + step
+                self.leave_if(counter.value >= stop)
+
+    @contextmanager
+    def when(self, condition: Vec) -> Iterator[None]:
+        assert condition.dtype == BOOL and condition.lanes == 1
+        then, end = self.emitter.fresh("then"), self.emitter.fresh("end")
+        self.emitter.do(f"br {condition}, label %{then}, label %{end}")
+        self.emitter.begin(then)
+        yield
+        self.emitter.do(f"br label %{end}")
+        self.emitter.begin(end)
+
+    def finish(self, result: Operand = 0) -> None:
+        """Return from the kernel."""
+        self.emitter.do(f"ret {self.constant(result)}")
+        self.emitter.begin(self.emitter.fresh("unreachable"))
+
+    def call(self, address: Vec, *words: Pointer | Operand) -> Vec:
+        """Call native code that takes and returns words: another kernel, or the system."""
+        operands = [f"ptr {x.ref}" if isinstance(x, Pointer) else self.constant(x) for x in words]
+        function = Pointer.at(address, U8)
+        return address.derive(f"call i64 {function.ref}({', '.join(map(str, operands))})")
+
+    def pause(self) -> None:
+        """Tell the processor that this is a spin loop."""
+        if self.target.architecture == "x86_64":
+            self.emitter.intrinsic("x86.sse2.pause", "void")
+        else:
+            self.emitter.intrinsic("aarch64.hint", "void", ("i32", "1"))
+
+    def source(self, name: str) -> str:
+        return self.emitter.module(name, "ptr %arguments, ptr %bases, i64 %tile, ptr %scratch")

@@ -1,0 +1,45 @@
+"""Every failure that a user can cause."""
+
+
+class Error(Exception):
+    """Base class of onnxgrad's errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """An option or attribute has a value that makes no sense."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes do not fit the operation."""
+
+
+class DTypeError(Error, TypeError):
+    """An element type does not fit the operation."""
+
+
+class InputError(Error, ValueError):
+    """A batch, or a file of data, does not fit the model."""
+
+
+class RangeError(Error, IndexError):
+    """An index, a label or an integer divisor is outside its range."""
+
+
+class NonFiniteError(Error, FloatingPointError):
+    """A loss or a gradient is NaN or infinite."""
+
+
+class TraceError(Error):
+    """A traced function did something that only concrete values allow."""
+
+
+class ModelError(Error):
+    """A model file cannot be read or written, or is not valid ONNX."""
+
+
+class UnsupportedError(ModelError):
+    """A valid model needs something that onnxgrad does not have."""
+
+
+class MemoryLimitError(Error, MemoryError):
+    """A plan needs more memory than it may use."""

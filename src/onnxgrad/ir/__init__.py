@@ -1,0 +1,41 @@
+"""The graph: extents and types, values, the op protocol, and the tools that walk graphs."""
+
+from onnxgrad.ir.extent import Binding, Dim, Extent, Scope, hint, resolve, same
+from onnxgrad.ir.graph import Graph, Input, close, replay, topological
+from onnxgrad.ir.interpreter import interpret
+from onnxgrad.ir.printer import to_dot, to_text
+from onnxgrad.ir.rewrite import Rule, map_body, rebuild, rewrite
+from onnxgrad.ir.types import Shape, TensorType
+from onnxgrad.ir.value import MultiOp, Op, Result, Value, located, next_serial
+from onnxgrad.ir.verifier import verify
+
+__all__ = [
+    "Binding",
+    "Dim",
+    "Extent",
+    "Graph",
+    "Input",
+    "MultiOp",
+    "Op",
+    "Result",
+    "Rule",
+    "Scope",
+    "Shape",
+    "TensorType",
+    "Value",
+    "close",
+    "hint",
+    "interpret",
+    "located",
+    "map_body",
+    "next_serial",
+    "rebuild",
+    "replay",
+    "resolve",
+    "rewrite",
+    "same",
+    "to_dot",
+    "to_text",
+    "topological",
+    "verify",
+]

@@ -1,0 +1,27 @@
+"""Runs a graph through its ops' NumPy meanings: the constant folder and the tests' oracle."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.dtypes import F64, FLOATS, Array
+from onnxgrad.ir.graph import Graph
+from onnxgrad.ir.value import MultiOp
+
+
+def interpret(graph: Graph, arguments: Sequence[Array], float64: bool = False) -> list[Array]:
+    """Evaluate a graph whose extents are all ints. `float64` widens every float."""
+
+    def tidy(result: Any) -> Array:
+        array = np.asarray(result)
+        return array.astype(F64, copy=False) if float64 and array.dtype in FLOATS else array
+
+    known: dict[Any, Any] = dict(zip(graph.inputs, map(tidy, arguments), strict=True))
+    with np.errstate(all="ignore"):
+        for value in graph.nodes:
+            result = value.op.evaluate(*[known[x] for x in value.inputs])
+            known[value] = (
+                list(map(tidy, result)) if isinstance(value.op, MultiOp) else tidy(result)
+            )
+    return [known[x] for x in graph.outputs]

@@ -1,0 +1,74 @@
+"""The rewrite driver. It owns traversal, so that a rule only has to look at one value."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from onnxgrad.ir.graph import Graph, topological
+from onnxgrad.ir.value import MultiOp, Op, Result, Value, located, next_serial
+
+#: Gives a replacement of the same type, or None. A `MultiOp`'s node is replaced by its results.
+Rule: TypeAlias = Callable[[Value], Value | list[Value] | None]
+Visitor: TypeAlias = Callable[[Value, list[Value]], Value]
+
+
+def rebuild(graph: Graph, visit: Visitor) -> Graph:
+    """Replace each node, in order, by `visit(node, its inputs' replacements)`."""
+    new = {x: x for x in graph.inputs}
+    for old in graph.nodes:
+        with located(old.origin):
+            new[old] = visit(old, [new[x] for x in old.inputs])
+    return Graph(graph.inputs, [new[x] for x in graph.outputs])
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """Apply `rules` until none matches, in subgraphs too, and merge equal values."""
+    return rebuild(graph, _Rewriter(rules).settle)
+
+
+def map_body(op: Op, transform: Callable[[Graph], Graph]) -> Op:
+    """`op` with its subgraph transformed, if it has one."""
+    if isinstance(body := getattr(op, "body", None), Graph):
+        return dataclasses.replace(op, body=transform(body))  # type: ignore[call-arg]
+    return op
+
+
+class _Rewriter:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self.known: dict[tuple[object, ...], Value] = {}
+        self.expanded: dict[Value, list[Value]] = {}
+
+    def settle(self, old: Value, inputs: list[Value]) -> Value:
+        """The normal form of `old`'s op on `inputs`, which are in normal form."""
+        op = old.op
+        if isinstance(op, Result) and inputs[0] in self.expanded:
+            return self.expanded[inputs[0]][op.index]
+        key = (op, *inputs)
+        if key not in self.known:
+            if isinstance(op, MultiOp):
+                op = map_body(op, lambda body: rewrite(body, self.rules))
+            self.known[key] = self._apply_rules(Value(op, tuple(inputs), old.type, old.origin))
+        return self.known[key]
+
+    def _apply_rules(self, value: Value) -> Value:
+        for rule in self.rules:
+            replacement = rule(value)
+            if isinstance(replacement, Value):
+                return self._settle_new([replacement], value.serial)[0]
+            if replacement is not None:
+                self.expanded[value] = self._settle_new(replacement, value.serial)
+                break
+        return value
+
+    def _settle_new(self, roots: list[Value], since: int) -> list[Value]:
+        """Bring the values that a rule has just made into normal form."""
+        until = next_serial()
+        new: dict[Value, Value] = {}
+        for value in topological(roots, lambda value: value.serial < since):
+            if since < value.serial < until:
+                with located(value.origin):
+                    new[value] = self.settle(value, [new.get(x, x) for x in value.inputs])
+        return [new.get(root, root) for root in roots]

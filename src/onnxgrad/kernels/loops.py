@@ -1,0 +1,290 @@
+"""The fused loop nest: maps, reductions, pooling, gathers and scatters are all this one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+from onnxgrad import dtypes
+from onnxgrad.codegen import Kernel, Pointer, Variable, Vec, formulas, select
+from onnxgrad.codegen.vector import EvenRamp
+from onnxgrad.dtypes import F32, I64
+from onnxgrad.kernels import slots
+from onnxgrad.kernels.program import (
+    CONSTANT,
+    Access,
+    Apply,
+    Combine,
+    Program,
+    Read,
+    Schedule,
+    Source,
+    Store,
+    Varies,
+    Walk,
+)
+from onnxgrad.ops import Require
+
+#: An epilogue finds its rows and lanes in this many bytes at the start of scratch memory.
+BOX_BYTES = 64
+
+
+@dataclass(frozen=True)
+class LoopNest:
+    """A tile is a range of rows, of lanes, and of the first inner axis.
+
+    Arguments: the extents `rows`, `row{axis}`, `inner{axis}` and `lanes`; the tile's `*_span`s and
+    the `*_tiles` that they give; and for operand n, `n` and its strides `n.row{axis}`,
+    `n.inner{axis}`, `n.lane`, `n.index` and `n.part`.
+    """
+
+    program: Program
+    accesses: tuple[Access, ...]
+    row_axes: int  #: Not counting the lane axis, as `inner_axes` does not.
+    inner_axes: int
+    lanes_inner: bool
+    unroll: int  #: Vectors at a time; 0 for scalar code.
+    is_epilogue: bool = False
+
+    @property
+    def schedule(self) -> Schedule:
+        return _schedule(self.program, self.accesses, self.lanes_inner)
+
+    def __call__(self, k: Kernel) -> None:
+        _Writer(self, k).write()
+
+
+_schedule = cache(Schedule)
+
+
+class _Place(NamedTuple):
+    """A point of the nest."""
+
+    cursors: dict[int, Any]  #: For each operand, a pointer or (if it is an index) its value.
+    lanes: int = 1
+    mask: Vec | None = None
+
+
+class _Writer:
+    def __init__(self, nest: LoopNest, k: Kernel) -> None:
+        self.nest, self.k = nest, k
+        self.steps, self.schedule = nest.program.steps, nest.schedule
+        self.narrow = k.target.lanes(F32) if nest.unroll else 1
+        self.widths = sorted({self.narrow * max(nest.unroll, 1), self.narrow}, reverse=True)
+        self._words: dict[str, Vec] = {}
+        self.inner_range: tuple[Any, Any] = (0, 0)
+
+    def write(self) -> None:
+        part = self._locate_tile()
+        known: dict[int, Vec] = {}
+        start = _Place(self._first_cursors(part))
+        self._settle(known, start, CONSTANT, stage=0)
+        for row in self._rows(start):
+            in_row = dict(known)
+            self._settle(in_row, row, Varies.ROW, stage=0)
+            for place in [row] if self.nest.lanes_inner else self._lane_blocks(row):
+                self._finish_row(dict(in_row), place)
+
+    def _locate_tile(self) -> Vec:
+        """Set the tile's three ranges. Gives the number of its part of a split reduction."""
+        k = self.k
+        if self.nest.is_epilogue:
+            box = k.scratch.cast(I64)
+            self.row_range, self.lane_range = (box[0], box[1]), (box[2], box[3])
+            return k.constant(0)
+
+        def span(name: str, number: Vec, extent: str) -> tuple[Vec, Vec]:
+            start = number * k.word(f"{name}_span")
+            return start, (start + k.word(f"{name}_span")).at_most(k.word(extent))
+
+        rest, lane_tile = k.tile // k.word("lane_tiles"), k.tile % k.word("lane_tiles")
+        row_tile, inner_tile = rest // k.word("inner_tiles"), rest % k.word("inner_tiles")
+        self.row_range = span("row", row_tile, "rows")
+        self.lane_range = span("lane", lane_tile, "lanes")
+        if self.nest.inner_axes:
+            self.inner_range = span("inner", inner_tile, "inner0")
+            return inner_tile
+        return lane_tile
+
+    def _first_cursors(self, part: Vec) -> dict[int, Any]:
+        """Also loads every stride, here, so that none is loaded inside a loop."""
+        k, nest = self.k, self.nest
+        types = {step.operand: step.dtype for step in self.steps if isinstance(step, Read)}
+        types |= {store.operand: self.steps[store.step].dtype for store in nest.program.stores}
+        cursors: dict[int, Any] = {}
+        for operand, dtype in types.items():
+            access, name = nest.accesses[operand], str(operand)
+            if access.source is Source.MEMORY:
+                cursors[operand] = k.buffer(name, dtype)
+            else:
+                cursors[operand] = k.word(name, dtype)
+            axes = [f"row{axis}" for axis in range(nest.row_axes) if Varies.ROW in access.varies]
+            axes += [f"inner{x}" for x in range(nest.inner_axes) if Varies.INNER in access.varies]
+            for axis in axes + ["lane"] * access.strided:
+                self._words[f"{name}.{axis}"] = k.word(f"{name}.{axis}")
+        for store in nest.program.stores:
+            if nest.program.can_split and not store.inner:
+                cursors[store.operand] += part * k.word(f"{store.operand}.part")
+        return cursors
+
+    def _moved(self, place: _Place, axis: str, distance: Vec) -> _Place:
+        cursors = dict(place.cursors)
+        for operand in cursors:
+            if (stride := self._words.get(f"{operand}.{axis}")) is not None:
+                cursors[operand] += distance * stride
+            elif axis == "lane" and Varies.LANE in self.nest.accesses[operand].varies:
+                cursors[operand] += distance
+        return place._replace(cursors=cursors)
+
+    def _rows(self, start: _Place) -> Iterator[_Place]:
+        """Runs along the last row axis, so that division finds only where each run starts."""
+        k, last = self.k, self.nest.row_axes - 1
+        if last < 0:
+            yield start
+            return
+        first, end = self.row_range
+        row = k.variable(first)
+        for _ in k.loop():
+            extent = k.word(f"row{last}")
+            rest, begin = (row.value // extent, row.value % extent) if last else (first, first)
+            place = start
+            for axis in reversed(range(last)):
+                place = self._moved(
+                    place, f"row{axis}", rest % k.word(f"row{axis}") if axis else rest
+                )
+                rest = rest // k.word(f"row{axis}")
+            stop = (begin + (end - row.value)).at_most(extent)
+            for index in k.range(begin, stop):
+                yield self._moved(place, f"row{last}", index)
+            row.value += stop - begin
+            k.leave_if(row.value >= end)
+
+    def _lane_blocks(self, row: _Place) -> Iterator[_Place]:
+        """Whole blocks of vectors, then what is left one masked vector at a time."""
+        k, wide = self.k, self.widths[0]
+        start, stop = self.lane_range
+        whole = stop - ((stop - start) & (wide - 1))
+        for lane in k.range(start, whole, wide):
+            yield self._moved(row, "lane", lane)._replace(lanes=wide)
+        if wide > 1:
+            for lane in k.range(whole, stop, self.narrow):
+                mask = k.first_lanes(stop - lane, self.narrow)
+                yield self._moved(row, "lane", lane)._replace(lanes=self.narrow, mask=mask)
+
+    def _inner_places(self, place: _Place, axis: int = 0) -> Iterator[_Place]:
+        if axis == self.nest.inner_axes:
+            yield from self._lane_blocks(place) if self.nest.lanes_inner else [place]
+            return
+        bounds = (0, self.k.word(f"inner{axis}")) if axis else self.inner_range
+        for index in self.k.range(*bounds):
+            yield from self._inner_places(self._moved(place, f"inner{axis}", index), axis + 1)
+
+    def _settle(self, known: dict[int, Vec], place: _Place, within: Varies, stage: int) -> None:
+        """Compute every step that can be computed this far out."""
+        for number, varies in enumerate(self.schedule.varies):
+            ready = self.nest.program.stages[number] <= stage and varies in within
+            if ready and number not in known:
+                known[number] = self._compute(number, known, place)
+
+    def _finish_row(self, known: dict[int, Vec], place: _Place) -> None:
+        for stage, walk in enumerate(self.schedule.walks):
+            self._settle(known, place, Varies.ROW | Varies.LANE, stage)
+            if walk.reductions or walk.stores:
+                self._walk(walk, known, place)
+        for store in self.nest.program.stores:
+            if not store.inner:
+                self._store(store, known, place)
+
+    def _walk(self, walk: Walk, known: dict[int, Vec], row: _Place) -> None:
+        k = self.k
+        widths = self.widths if self.nest.lanes_inner else [row.lanes]
+        totals: dict[tuple[int, int], Variable] = {}
+        for number in walk.reductions:
+            step = self._reduction(number)
+            for lanes in widths:
+                totals[number, lanes] = k.variable(
+                    step.reduction.neutral(step.dtype), step.dtype, lanes
+                )
+        stash = {
+            number: (k.scratch + k.word("stash_length") * offset).cast(self.steps[number].dtype)
+            for number, offset in self.schedule.stash.items()
+        }
+        position = k.variable(0)
+        for place in self._inner_places(row):
+            here = dict(known)
+            for number in walk.recalls:
+                lanes = place.lanes if Varies.LANE in self.schedule.varies[number] else 1
+                here[number] = (stash[number] + position.value).load(lanes)
+            for number in walk.computes:
+                here[number] = self._compute(number, here, place)
+                if number in stash:
+                    (stash[number] + position.value).store(here[number])
+            for number in walk.reductions:
+                step, total = self._reduction(number), totals[number, place.lanes]
+                combined = step.reduction.combine.scalar(total.value, here[step.inputs[0]])
+                in_tail = self.nest.lanes_inner and place.mask is not None
+                total.value = select(place.mask, combined, total.value) if in_tail else combined
+            for store in walk.stores:
+                self._store(store, here, place)
+            position.value += place.lanes
+        for number in walk.reductions:
+            combine = self._reduction(number).reduction.combine.scalar
+            first, *rest = [
+                totals[number, lanes].value.fold(combine, widths[-1]) for lanes in widths
+            ]
+            result = combine(first, *rest) if rest else first
+            known[number] = result.fold(combine) if self.nest.lanes_inner else result
+
+    def _reduction(self, number: int) -> Combine:
+        step = self.steps[number]
+        assert isinstance(step, Combine)
+        return step
+
+    def _address(self, operand: int, index: Vec | None, place: _Place) -> tuple[Any, int]:
+        """Where an operand's elements are, and how many lanes they fill."""
+        access, cursor = self.nest.accesses[operand], place.cursors[operand]
+        lanes = place.lanes if Varies.LANE in access.varies else 1
+        scattered = index is not None and index.lanes > 1
+        if index is not None:
+            cursor += index * self.k.word(f"{operand}.index")
+        if lanes > 1 and access.strided:
+            cursor += self.k.iota(lanes) * self._words[f"{operand}.lane"]
+        elif lanes > 1 and access.source is Source.EVEN_INDEX and index is None:
+            cursor = EvenRamp(cursor, lanes)
+        elif lanes > 1 and (scattered or access.source is not Source.MEMORY):
+            cursor += self.k.iota(lanes)
+        return cursor, max(lanes, cursor.lanes)
+
+    def _compute(self, number: int, known: dict[int, Vec], place: _Place) -> Vec:
+        step = self.steps[number]
+        inputs = [known[x] for x in step.inputs]
+        if isinstance(step, Apply):
+            if isinstance(step.op, Require):
+                self._report(number, inputs[0], inputs[1], place)
+            result = step.op.scalar(*inputs)
+        else:
+            assert isinstance(step, Read)
+            result = place.cursors[step.operand]
+            if self.nest.accesses[step.operand].source is not Source.WORD:
+                found, lanes = self._address(step.operand, inputs[0] if inputs else None, place)
+                result = found.load(lanes, place.mask) if isinstance(found, Pointer) else found
+        return result.splat(place.lanes) if Varies.LANE in self.schedule.varies[number] else result
+
+    def _store(self, store: Store, known: dict[int, Vec], place: _Place) -> None:
+        index = None if store.index is None else known[store.index]
+        pointer, lanes = self._address(store.operand, index, place)
+        value = known[store.step].splat(lanes)
+        if store.accumulate:
+            value = pointer.load(lanes, place.mask) + value
+        pointer.store(value, place.mask)
+
+    def _report(self, number: int, value: Vec, ok: Vec, place: _Place) -> None:
+        """Leave word of a failed check. The launcher stops when this launch ends."""
+        k = self.k
+        failed = ~ok if place.mask is None else ~ok & place.mask
+        with k.when(failed.any()):
+            culprit = select(failed, value, dtypes.lowest(value.dtype)).fold(formulas.maximum)
+            (k.bases + slots.FAULT_VALUE).cast(value.dtype).store(culprit)
+            k.bases[slots.FAULT] = k.word(f"check{number}") + 1

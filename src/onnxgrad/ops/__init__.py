@@ -1,0 +1,171 @@
+"""Every op, a family a file; `Tensor`; and the functions that build ops from tensors.
+
+Gradients are written with the ops themselves, so the families refer to one another through this
+package, at call time.
+"""
+
+# ruff: noqa: F401
+
+from onnxgrad.ops.activations import (
+    Gelu,
+    Relu,
+    Shrink,
+    Sigmoid,
+    Silu,
+    TanhGelu,
+    gelu,
+    leaky_relu,
+    relu,
+    shrink,
+    sigmoid,
+    silu,
+    softplus,
+)
+from onnxgrad.ops.arithmetic import (
+    Add,
+    Div,
+    Mul,
+    Neg,
+    Pow,
+    Sub,
+    absolute,
+    add,
+    ceil,
+    clip,
+    divide,
+    floor,
+    floor_divide,
+    fmod,
+    maximum,
+    minimum,
+    mod,
+    multiply,
+    negative,
+    power,
+    rint,
+    sign,
+    subtract,
+    truncated_divide,
+)
+from onnxgrad.ops.base import (
+    Composite,
+    Elementwise,
+    TensorOp,
+    canonical_axes,
+    canonical_axis,
+    replaced,
+)
+from onnxgrad.ops.context import training
+from onnxgrad.ops.control import Bundle, Call, Scan
+from onnxgrad.ops.convolution import Conv, average_pool, conv, max_pool, sum_pool
+from onnxgrad.ops.dropouts import (
+    Dropout,
+    apply_dropout,
+    block_dropout,
+    dropout,
+    dropout_batch,
+    dropout_dim,
+)
+from onnxgrad.ops.indexing import (
+    Gather,
+    ScatterAdd,
+    checked_indices,
+    pick,
+    slice_like_python,
+    subscript,
+    take,
+    take_along_axis,
+    take_at,
+)
+from onnxgrad.ops.joining import Concat, Pad, concatenate, pad, split, stack
+from onnxgrad.ops.leaves import (
+    Constant,
+    Extents,
+    Iota,
+    Literal,
+    arange,
+    as_tensor,
+    constant,
+    extents,
+    full,
+    literal,
+    ones,
+    ones_like,
+    positions,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from onnxgrad.ops.logic import (
+    Cast,
+    Require,
+    Where,
+    bitwise_and,
+    bitwise_or,
+    bitwise_xor,
+    cast,
+    equal,
+    invert,
+    isfinite,
+    isnan,
+    less,
+    less_equal,
+    not_equal,
+    require,
+    where,
+)
+from onnxgrad.ops.losses import class_axis, cross_entropy, mse
+from onnxgrad.ops.normalization import (
+    Softmax,
+    Standardize,
+    layer_norm,
+    log_softmax,
+    moments,
+    rms_norm,
+    softmax,
+    standardize,
+)
+from onnxgrad.ops.parameter import Parameter
+from onnxgrad.ops.products import Dot, contract, matmul
+from onnxgrad.ops.promotion import broadcast, broadcast_shapes, promote
+from onnxgrad.ops.random import Keep, fold_in
+from onnxgrad.ops.reductions import (
+    Reduce,
+    Sum,
+    argmax,
+    argmin,
+    count,
+    mean,
+    reduce_max,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
+)
+from onnxgrad.ops.static import DataDependent, static_value
+from onnxgrad.ops.lazy import Tensor
+from onnxgrad.ops.transcendental import Erf, Sqrt, cos, erf, exp, log, log1p, sin, sqrt, tanh
+from onnxgrad.ops.views import (
+    Alias,
+    Broadcast,
+    Contiguous,
+    Reshape,
+    Slice,
+    StopGradient,
+    Transpose,
+    View,
+    Watch,
+    as_shape,
+    broadcast_to,
+    contiguous,
+    expand_dims,
+    flip,
+    moveaxis,
+    reshape,
+    slice_axis,
+    squeeze,
+    stop_gradient,
+    swapaxes,
+    transpose,
+    watch,
+)
+from onnxgrad.ops.windows import Fold, Window, Windows

@@ -1,0 +1,104 @@
+"""What surrounds a running function: the training mode, and the trace that is recording it."""
+
+from __future__ import annotations
+
+import operator
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from onnxgrad.dtypes import U64, Array
+from onnxgrad.errors import ArgumentError
+from onnxgrad.ir import Input, TensorType, Value
+from onnxgrad.ops.leaves import constant
+from onnxgrad.ops.random import fold_in
+from onnxgrad.ops.lazy import Tensor
+
+if TYPE_CHECKING:
+    from onnxgrad.ops.parameter import Parameter
+
+KEY = TensorType(U64, ())
+T = TypeVar("T")
+
+
+class KeyStream:
+    """Gives each random site of a function its own key: the root, folded with its position."""
+
+    def __init__(self, root: Tensor) -> None:
+        self.root = root
+        self.position = 0
+
+    def next(self) -> Tensor:
+        self.position += 1
+        return fold_in(self.root, constant(np.array(self.position, U64)))
+
+
+@dataclass(frozen=True)
+class Mode:
+    #: None leaves each ONNX node as its file has it, and Python's dropouts off.
+    training: bool | None = None
+    keys: KeyStream | None = None
+    #: What BatchNormalization nodes do: "update", "frozen", or None for what the file says.
+    batch_norm: str | None = None
+    #: Whether running statistics are written back. Only a trainer does that.
+    commits_statistics: bool = False
+
+
+@dataclass
+class Trace:
+    """What a function that is being traced has taken from, and done to, the world around it."""
+
+    #: Stands for bits that are new at every call.
+    entropy: KeyStream = field(default_factory=lambda: KeyStream(Tensor(Input(KEY)())))
+    reads: dict[Parameter, Value] = field(default_factory=dict)
+    writes: dict[Parameter, Value] = field(default_factory=dict)
+
+
+mode: ContextVar[Mode] = ContextVar("mode", default=Mode())  # noqa: B039 (it is immutable)
+trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+#: While a gradient is being taken, values that are read keep their history.
+differentiating: ContextVar[bool] = ContextVar("differentiating", default=False)
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def seed_bits(seed: Any) -> Array:
+    """The root key for `seed`; fresh bits for None."""
+    if seed is None:
+        return np.array(secrets.randbits(64), U64)
+    try:
+        return np.array(operator.index(seed) % 2**64, U64)
+    except TypeError:
+        raise ArgumentError(f"a seed is an integer or None, not {seed!r}") from None
+
+
+def fresh_key() -> Tensor:
+    """A key that differs at every call, also of a traced function."""
+    recording = trace.get()
+    return constant(seed_bits(None)) if recording is None else recording.entropy.next()
+
+
+def next_key() -> Tensor:
+    keys = mode.get().keys
+    return fresh_key() if keys is None else keys.next()
+
+
+@contextmanager
+def training(seed: int | None = None) -> Iterator[None]:
+    """Inside this block the dropouts drop. A seed repeats their masks; None draws new ones."""
+    outer = mode.get()
+    root = next_key() if seed is None else constant(seed_bits(seed))
+    with setting(mode, Mode(True, KeyStream(root), outer.batch_norm, outer.commits_statistics)):
+        yield

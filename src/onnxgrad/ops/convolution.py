@@ -1,0 +1,122 @@
+"""Convolution and pooling. Callers put channels first, as ONNX does; the ops put them last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxgrad import dtypes
+from onnxgrad.errors import ShapeError
+from onnxgrad.ir import TensorType
+from onnxgrad.ops.base import Composite, Gradients
+from onnxgrad.ops.joining import pad
+from onnxgrad.ops.leaves import as_tensor, ones
+from onnxgrad.ops.products import contract
+from onnxgrad.ops.promotion import promote
+from onnxgrad.ops.lazy import Tensor
+from onnxgrad.ops.views import flip, moveaxis, swapaxes
+from onnxgrad.ops.windows import Fold, Window, make_windows, padded, sliding, view_of
+
+
+@dataclass(frozen=True)
+class Conv(Composite):
+    """x is [batch, spatial..., channels]; w is [window..., group's channels, group, its filters]."""
+
+    windows: tuple[Window, ...]
+
+    def infer(self, x: TensorType, w: TensorType) -> TensorType:
+        *_, channels, groups, filters = w.shape
+        if x.shape[-1] != groups * channels:
+            raise ShapeError(f"the filters take {groups * channels} channels, not {x.shape[-1]}")
+        counts = map(Window.count, self.windows, x.shape[1:-1])
+        return x.with_shape((x.shape[0], *counts, groups * filters))
+
+    def _labels(self) -> tuple[list[Hashable], ...]:
+        """Of the patches, the weights and the result."""
+        places: list[Hashable] = [("place", axis) for axis in range(len(self.windows))]
+        taps: list[Hashable] = [("tap", axis) for axis in range(len(self.windows))]
+        pairs = [label for pair in zip(places, taps, strict=True) for label in pair]
+        return ["n", *pairs, "g", "c"], [*taps, "c", "g", "f"], ["n", *places, "g", "f"]
+
+    def _patches(self, x: Tensor, w: Tensor) -> Tensor:
+        patches = sliding(x, self.windows)
+        return patches.reshape(*patches.shape[:-1], w.shape[-2], w.shape[-3])
+
+    def decompose(self, x: Tensor, w: Tensor) -> Tensor:
+        patches, weights, result = self._labels()
+        y = contract(self._patches(x, w), patches, w, weights, result)
+        return y.reshape(*y.shape[:-2], w.shape[-2] * w.shape[-1])
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Gradients:
+        patches, weights, result = self._labels()
+        grouped = dy.reshape(*dy.shape[:-1], *w.shape[-2:])
+        dw = contract(self._patches(x, w), patches, grouped, result, weights)
+        if all(window.stride == 1 for window in self.windows):
+            # A convolution again, which spares the tensor of all patches.
+            back = tuple(
+                Window(v.size, 1, v.dilation, v.span - 1 - v.before, v.span - 1 - v.after)
+                for v in self.windows
+            )
+            return Conv(back).apply(dy, swapaxes(flip(w, range(len(back))), -1, -3)), dw
+        spread = contract(grouped, result, w, weights, patches)
+        fold = Fold(view_of(self.windows), padded(x, self.windows).shape)
+        folded = fold.apply(spread.reshape(*spread.shape[:-2], x.shape[-1]))
+        return pad(folded, [(0, 0), *[(-v.before, -v.after) for v in self.windows], (0, 0)]), dw
+
+
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """x is [batch, channels, spatial...]; weight is [filters, channels / groups, window...].
+
+    Options are one number or one for each spatial axis. An axis's padding may be (before, after).
+    """
+    x, weight = promote(as_tensor(x), as_tensor(weight))
+    if weight.ndim != x.ndim or x.ndim < 3 or groups < 1 or weight.shape[0] % groups:
+        raise ShapeError(f"{weight.type} in {groups} groups are not filters for {x.type}")
+    windows = make_windows(x, weight.shape[2:], stride, padding, dilation)
+    grouped = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+    filters = grouped.transpose(*range(3, grouped.ndim), 2, 0, 1)
+    y = Conv(tuple(windows)).apply(moveaxis(x, 1, -1), filters)
+    return moveaxis(y if bias is None else y + bias, -1, 1)
+
+
+def _taps(windows: Sequence[Window]) -> list[int]:
+    return [2 + 2 * axis for axis in range(len(windows))]
+
+
+def max_pool(x: Any, size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1) -> Tensor:
+    """The stride defaults to the size. Equal maxima of a window share its gradient."""
+    x = as_tensor(x)
+    windows = make_windows(x, size, stride or size, padding, dilation)
+    patches = sliding(moveaxis(x, 1, -1), windows, dtypes.lowest(x.dtype))
+    return moveaxis(patches.max(_taps(windows)), -1, 1)
+
+
+def sum_pool(x: Any, size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1) -> Tensor:
+    x = as_tensor(x)
+    windows = make_windows(x, size, stride or size, padding, dilation)
+    return moveaxis(sliding(moveaxis(x, 1, -1), windows).sum(_taps(windows)), -1, 1)
+
+
+def average_pool(
+    x: Any,
+    size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    count_padding: bool = True,
+) -> Tensor:
+    x = as_tensor(x)
+    total = sum_pool(x, size, stride, padding, dilation)
+    if count_padding:
+        return total / math.prod(w.size for w in make_windows(x, size, 1, 0, 1))
+    return total / sum_pool(ones((1, 1, *x.shape[2:]), x.dtype), size, stride, padding, dilation)

@@ -1,0 +1,174 @@
+"""The lazy tensor. Its methods are the functions of this package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from onnxgrad import ops
+from onnxgrad.dtypes import Array, DType
+from onnxgrad.errors import ShapeError
+from onnxgrad.ir import Extent, Shape, TensorType, Value
+
+Axes = int | Sequence[int] | None
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def operate(self: Tensor, other: Any) -> Tensor:
+        if other is None or isinstance(other, str):
+            return NotImplemented  # type: ignore[no-any-return]
+        result: Tensor = getattr(ops, name)(*((other, self) if reflected else (self, other)))
+        return result
+
+    return operate
+
+
+def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+    return _operator(name), _operator(name, reflected=True)
+
+
+def _listed(arguments: tuple[Any, ...]) -> Any:
+    """Accept both `f(1, 2)` and `f((1, 2))`, as NumPy does."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+
+
+class Tensor:
+    """An immutable array that is computed when it is first read. `og.tensor` makes one."""
+
+    __slots__ = ("_value",)
+    __array_priority__ = 100  # Makes `array + tensor` a tensor.
+
+    #: Computes a value. The runtime fills this in.
+    reader: ClassVar[Callable[[Value], Array]]
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    @property
+    def value(self) -> Value:
+        return self._value
+
+    @property
+    def type(self) -> TensorType:
+        return self._value.type
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.type.shape)
+
+    @property
+    def size(self) -> Extent:
+        return self._value.type.size
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        """The caller's own copy; or, with `copy=False`, a read-only view."""
+        view = Tensor.reader(self.value).view()
+        view.flags.writeable = False
+        return np.array(view, dtype, copy=copy is not False)
+
+    def numpy(self) -> Array:
+        return self.__array__()
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"a tensor of {self.type} is not one number")
+        return Tensor.reader(self.value).item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"{self.__class__.__name__}({self.type})"
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("mod")
+    __pow__, __rpow__ = _operators("power")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lt__, __gt__ = _operators("less")
+    __le__, __ge__ = _operators("less_equal")
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Tensor:
+        return ops.negative(self)
+
+    def __abs__(self) -> Tensor:
+        return ops.absolute(self)
+
+    def __invert__(self) -> Tensor:
+        return ops.invert(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return ops.subscript(self, key)
+
+    def astype(self, dtype: Any) -> Tensor:
+        return ops.cast(self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return ops.reshape(self, _listed(shape))
+
+    def transpose(self, *perm: Any) -> Tensor:
+        return ops.transpose(self, _listed(perm) or None)
+
+    @property
+    def T(self) -> Tensor:
+        return ops.transpose(self)
+
+    def swapaxes(self, a: int, b: int) -> Tensor:
+        return ops.swapaxes(self, a, b)
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        return ops.squeeze(self, axis)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.reduce_sum(self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.mean(self, axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.reduce_max(self, axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.reduce_min(self, axis, keepdims)
+
+    def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.reduce_prod(self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return ops.argmax(self, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return ops.argmin(self, axis, keepdims)

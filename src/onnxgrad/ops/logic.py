@@ -1,0 +1,191 @@
+"""Comparisons, bits, selection, conversion and checks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.codegen import Vec, formulas, select
+from onnxgrad.dtypes import ALL, BITS, BOOL, Array, DType
+from onnxgrad.errors import DTypeError, Error, RangeError
+from onnxgrad.ir import Extent, TensorType
+from onnxgrad.ops.base import Elementwise, Gradients
+from onnxgrad.ops.leaves import as_dtype, as_tensor
+from onnxgrad.ops.promotion import align, broadcast, promote
+from onnxgrad.ops.lazy import Tensor
+
+
+class Comparison(Elementwise):
+    accepts = ALL
+
+    def result_dtype(self, *inputs: DType) -> DType:
+        super().result_dtype(*inputs)
+        return BOOL
+
+
+class Equal(Comparison):
+    evaluate = staticmethod(np.equal)
+    scalar = staticmethod(Vec.equals)
+
+
+class Less(Comparison):
+    evaluate = staticmethod(np.less)
+    scalar = staticmethod(Vec.__lt__)
+
+
+class LessEqual(Comparison):
+    evaluate = staticmethod(np.less_equal)
+    scalar = staticmethod(Vec.__le__)
+
+
+class And(Elementwise):
+    accepts = BITS
+    evaluate = staticmethod(np.bitwise_and)
+    scalar = staticmethod(Vec.__and__)
+
+
+class Or(Elementwise):
+    accepts = BITS
+    evaluate = staticmethod(np.bitwise_or)
+    scalar = staticmethod(Vec.__or__)
+
+
+class Xor(Elementwise):
+    accepts = BITS
+    evaluate = staticmethod(np.bitwise_xor)
+    scalar = staticmethod(Vec.__xor__)
+
+
+class Not(Elementwise):
+    accepts = BITS
+    evaluate = staticmethod(np.invert)
+    scalar = staticmethod(Vec.__invert__)
+
+
+class Where(Elementwise):
+    accepts = ALL
+    evaluate = staticmethod(np.where)
+    scalar = staticmethod(select)
+
+    def result_dtype(self, condition: DType, a: DType, b: DType) -> DType:
+        if condition != BOOL:
+            raise DTypeError(f"a condition is bool, not {condition}")
+        return super().result_dtype(a, b)
+
+    def vjp(self, dy: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        # Selected, not multiplied: an infinite dy must not reach the branch that was not taken.
+        return None, where(condition, dy, 0), where(condition, 0, dy)
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    dtype: DType
+
+    def result_dtype(self, source: DType) -> DType:
+        return self.dtype
+
+    def is_identity(self, x: TensorType) -> bool:
+        return x.dtype == self.dtype
+
+    def evaluate(self, x: Array) -> Array:
+        return x.astype(self.dtype)
+
+    def scalar(self, x: Vec) -> Vec:
+        return formulas.convert(x, self.dtype)
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return (cast(dy, x.dtype),)
+
+
+@dataclass(frozen=True)
+class Require(Elementwise):
+    """`x`, if `ok` holds everywhere. If not, the call stops with `error` and commits nothing.
+
+    The message is `subject`, then `complaint` with the offending `{value}` and `{bound}` filled in.
+    Only `complaint` is a template, so `subject` may hold a user's names.
+    """
+
+    complaint: str
+    bound: Extent = 0
+    subject: str = ""
+    error: type[Error] = RangeError
+
+    def result_dtype(self, x: DType, ok: DType) -> DType:
+        return x
+
+    def failure(self, value: object) -> Error:
+        return self.error(self.subject + self.complaint.format(value=value, bound=self.bound))
+
+    def evaluate(self, x: Array, ok: Array) -> Array:
+        if not ok.all():
+            raise self.failure(x[~ok].flat[0])
+        return x
+
+    def scalar(self, x: Vec, ok: Vec) -> Vec:
+        return select(ok, x, 0)  # The rest of the kernel still runs, and must not be led astray.
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor, ok: Tensor) -> Gradients:
+        return dy, None
+
+
+def require(
+    x: Tensor,
+    ok: Tensor,
+    complaint: str,
+    bound: Extent = 0,
+    subject: str = "",
+    error: type[Error] = RangeError,
+) -> Tensor:
+    return Require(complaint, bound, subject, error).apply(x, ok)
+
+
+def equal(a: Any, b: Any) -> Tensor:
+    return Equal().apply(*align(a, b))
+
+
+def not_equal(a: Any, b: Any) -> Tensor:
+    return ~equal(a, b)
+
+
+def less(a: Any, b: Any) -> Tensor:
+    return Less().apply(*align(a, b))
+
+
+def less_equal(a: Any, b: Any) -> Tensor:
+    return LessEqual().apply(*align(a, b))
+
+
+def bitwise_and(a: Any, b: Any) -> Tensor:
+    return And().apply(*align(a, b))
+
+
+def bitwise_or(a: Any, b: Any) -> Tensor:
+    return Or().apply(*align(a, b))
+
+
+def bitwise_xor(a: Any, b: Any) -> Tensor:
+    return Xor().apply(*align(a, b))
+
+
+def invert(x: Any) -> Tensor:
+    return Not().apply(as_tensor(x))
+
+
+def isnan(x: Any) -> Tensor:
+    x = as_tensor(x)
+    return not_equal(x, x)
+
+
+def isfinite(x: Any) -> Tensor:
+    return abs(promote(x, floating=True)[0]) < np.inf
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Tensor:
+    return Where().apply(*broadcast(as_tensor(condition), *promote(if_true, if_false)))
+
+
+def cast(x: Any, dtype: Any) -> Tensor:
+    x = as_tensor(x)
+    return Tensor(x.value) if x.dtype == dtype else Cast(as_dtype(dtype)).apply(x)

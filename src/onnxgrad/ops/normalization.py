@@ -1,0 +1,123 @@
+"""Softmax and the norms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxgrad import ops
+from onnxgrad.dtypes import widened
+from onnxgrad.ir import TensorType
+from onnxgrad.ops.base import Composite, Gradients, canonical_axes, check_axes
+from onnxgrad.ops.promotion import promote
+from onnxgrad.ops.lazy import Axes, Tensor
+
+
+@dataclass(frozen=True)
+class Rowwise(Composite):
+    """Keeps its input's type, and treats the elements along `axes` together."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        check_axes(self.axes, x)
+        return x
+
+    def batch(self, x: Tensor) -> Tensor:
+        return replace(self, axes=tuple(axis + 1 for axis in self.axes)).apply(x)
+
+    def total(self, x: Tensor) -> Tensor:
+        return x.sum(self.axes, keepdims=True)
+
+    def average(self, x: Tensor) -> Tensor:
+        return x.mean(self.axes, keepdims=True)
+
+
+def peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """What to subtract before `exp`. It is finite even for a row that is all -inf."""
+    lowest = float(np.finfo(widened(x.dtype)).min)
+    return ops.stop_gradient(ops.maximum(x.max(axes, keepdims=True), lowest))
+
+
+class Softmax(Rowwise):
+    """A row that is masked out entirely gives zeros."""
+
+    def decompose(self, x: Tensor) -> Tensor:
+        weights = ops.exp(x - peak(x, self.axes))
+        total = self.total(weights)
+        return weights * (1 / ops.where(total == 0, 1, total))
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return (y * (dy - self.total(dy * y)),)
+
+
+class LogSoftmax(Rowwise):
+    def decompose(self, x: Tensor) -> Tensor:
+        shifted = x - peak(x, self.axes)
+        return shifted - ops.log(self.total(ops.exp(shifted)))
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return (dy - ops.exp(y) * self.total(dy),)
+
+
+@dataclass(frozen=True)
+class Standardize(Rowwise):
+    """Scales to unit mean square, after removing the mean if `centered`: the core of every norm."""
+
+    epsilon: float
+    centered: bool = True
+
+    def _deviation_and_scale(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        # Two passes: the mean of squares less the squared mean would cancel.
+        deviation = x - self.average(x) if self.centered else x
+        return deviation, 1 / ops.sqrt(self.average(deviation * deviation) + self.epsilon)
+
+    def decompose(self, x: Tensor) -> Tensor:
+        deviation, scale = self._deviation_and_scale(x)
+        return deviation * scale
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        _, scale = self._deviation_and_scale(x)  # Merged with the forward pass's own.
+        tangent = dy - y * self.average(dy * y)
+        return ((tangent - self.average(dy) if self.centered else tangent) * scale,)
+
+
+def _in_full_precision(op: type[Rowwise], x: Any, axis: Axes, *fields: Any) -> Tensor:
+    (x,) = promote(x, floating=True)
+    return (
+        op(canonical_axes(axis, x.ndim), *fields).apply(x.astype(widened(x.dtype))).astype(x.dtype)
+    )
+
+
+def softmax(x: Any, axis: Axes = -1) -> Tensor:
+    return _in_full_precision(Softmax, x, axis)
+
+
+def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
+    return _in_full_precision(LogSoftmax, x, axis)
+
+
+def standardize(x: Any, axis: Axes = -1, epsilon: float = 1e-5, centered: bool = True) -> Tensor:
+    return _in_full_precision(Standardize, x, axis, float(epsilon), centered)
+
+
+def layer_norm(
+    x: Any, scale: Any = None, bias: Any = None, axis: Axes = -1, epsilon: float = 1e-5
+) -> Tensor:
+    y = standardize(x, axis, epsilon)
+    y = y if scale is None else y * scale
+    return y if bias is None else y + bias
+
+
+def rms_norm(x: Any, scale: Any = None, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
+    y = standardize(x, axis, epsilon, centered=False)
+    return y if scale is None else y * scale
+
+
+def moments(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance, with the axes kept. They merge with `standardize`'s."""
+    wide = x.astype(widened(x.dtype))
+    mean = wide.mean(axis, keepdims=True)
+    return mean, ((wide - mean) ** 2).mean(axis, keepdims=True)

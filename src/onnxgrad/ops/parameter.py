@@ -1,0 +1,86 @@
+"""Parameters: the only tensors that change."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.dtypes import FLOATS, Array
+from onnxgrad.errors import DTypeError, ShapeError
+from onnxgrad.ir import Input, Value
+from onnxgrad.ops import context
+from onnxgrad.ops.leaves import Constant, as_array, tensor
+from onnxgrad.ops.lazy import Tensor
+
+_ALIGNMENT = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
+    """An array that starts on a cache line."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+class Parameter(Tensor):
+    """A tensor that can be assigned to. Each use takes the value that it has at that moment.
+
+    Its storage never moves, so compiled steps bind it once. A write copies the old contents only if
+    some tensor that has not been computed yet still needs them.
+    """
+
+    __slots__ = ("__weakref__", "_version", "name", "storage")
+
+    def __init__(self, data: Any, name: str = "") -> None:
+        array = data if isinstance(data, np.ndarray) and data.dtype in FLOATS else as_array(data)
+        self.storage = aligned_empty(array.shape, array.dtype)
+        self.storage[...] = array
+        self.name = name
+        self._version: weakref.ref[Constant] | None = None
+        super().__init__(Input(Constant(self.storage).infer())())
+
+    @property
+    def value(self) -> Value:
+        recording = context.trace.get()
+        if recording is not None:
+            if self not in recording.reads:
+                recording.reads[self] = Input(self.type, self.name)()
+            return recording.writes.get(self) or recording.reads[self]
+        version = self._version and self._version()
+        if version is None:
+            version = Constant(self.storage)
+            self._version = weakref.ref(version)
+        return version()
+
+    def detach(self) -> None:
+        """Prepare for a write: leave the present contents to whatever still needs them."""
+        if self._version is not None:
+            if (version := self._version()) is not None:
+                version.array = self.storage.copy()
+            self._version = None
+
+    def assign(self, data: Any) -> None:
+        """Set the contents. Floats of another width are converted; the shape must be the same."""
+        new = data if isinstance(data, Tensor) else tensor(data)
+        label = f"the parameter {self.name!r}" if self.name else "the parameter"
+        if new.shape != self.shape:
+            raise ShapeError(f"{label} is {self.type}, and cannot be assigned {new.type}")
+        if new.dtype in FLOATS and self.dtype not in FLOATS:
+            raise DTypeError(f"{label} is {self.type}, and cannot be assigned {new.type}")
+        recording = context.trace.get()
+        if recording is None:
+            contents = Tensor.reader(new.value)
+            self.detach()
+            self.storage[...] = contents
+        else:
+            _ = self.value  # What is written needs a place among the trace's inputs.
+            recording.writes[self] = new.astype(self.dtype).value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.storage, self.name)
+
+    def __repr__(self) -> str:
+        return f"Parameter({self.type}" + (f", {self.name!r})" if self.name else ")")

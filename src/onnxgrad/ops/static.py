@@ -1,0 +1,90 @@
+"""Values that are known while tracing: constants, and arithmetic on shapes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.dtypes import BOOL, INTEGERS, Array
+from onnxgrad.errors import TraceError
+from onnxgrad.ir import Dim, Input, MultiOp, Value, topological
+from onnxgrad.ir.value import bind
+from onnxgrad.ops.arithmetic import Abs, Add, Div, Max, Min, Mul, Neg, Sub
+from onnxgrad.ops.indexing import Gather
+from onnxgrad.ops.joining import Concat
+from onnxgrad.ops.leaves import Extents, Literal
+from onnxgrad.ops.logic import Cast, Comparison, Require, Where
+from onnxgrad.ops.reductions import Reduce
+from onnxgrad.ops.lazy import Tensor
+from onnxgrad.ops.views import View
+
+#: Their NumPy meanings also hold for arrays of `Dim` objects, given concrete indices and conditions.
+_SYMBOLIC = View | Concat | Gather | Where | Require | Comparison | Add | Sub | Mul | Neg | Abs
+
+
+class DataDependent(TraceError):
+    """A value is needed while tracing, but depends on these inputs of the trace."""
+
+    def __init__(self, inputs: list[Value]) -> None:
+        names = ", ".join(repr(x.op.name) for x in inputs if isinstance(x.op, Input) and x.op.name)
+        super().__init__(
+            f"a value that depends on {names or 'an argument'} is needed while the function is "
+            "traced; only shapes and constants can decide a shape or a Python branch"
+        )
+        self.inputs = inputs
+
+
+class _Pin(dict[Any, int]):
+    """A binding that keeps each symbol at its current value, and guards that."""
+
+    def get(self, symbol: Any, default: Any = None) -> int:
+        return int(Dim({(symbol,): 1}))
+
+
+def static_value(x: Tensor) -> Array:
+    """The contents of `x`. Where they depend on extents, an object array of ints and `Dim`s."""
+    values = topological([x.value], lambda value: value.data is not None)
+    if inputs := [value for value in values if isinstance(value.op, Input)]:
+        raise DataDependent(inputs)
+    known: dict[Value, Any] = {}
+    with np.errstate(all="ignore"):
+        for value in values:
+            if value.data is None:
+                result = _evaluate(value, [known[operand] for operand in value.inputs])
+                known[value] = result if isinstance(value.op, MultiOp) else _tidy(result, value)
+            else:
+                known[value] = value.data
+    array: Array = known[values[-1]]
+    return array
+
+
+def _tidy(result: Any, value: Value) -> Array:
+    array = np.array(result, object) if isinstance(result, Dim) else np.asarray(result)
+    if array.dtype == object and any(isinstance(item, Dim) for item in array.flat):
+        return array
+    return array.astype(value.type.dtype, copy=False)
+
+
+def _evaluate(value: Value, operands: list[Any]) -> Any:
+    integral = value.type.dtype in INTEGERS or value.type.dtype == BOOL
+    match value.op:
+        case Extents(items):
+            return np.array(items, object)
+        case Literal(number) if value.type.dtype in INTEGERS:
+            return np.array(number, object)
+        case op if integral and any(getattr(x, "dtype", None) == object for x in operands):
+            if isinstance(op, Cast) and op.dtype in INTEGERS:
+                return operands[0]
+            if isinstance(op, Div) and all((x >= 0).all() for x in operands):
+                return operands[0] // operands[1]
+            if isinstance(op, Reduce) and operands[0].size:
+                return op.ufunc.reduce(operands[0], op.axes, keepdims=True)
+            indices_known = not isinstance(op, Gather) or operands[1].dtype != object
+            if isinstance(op, _SYMBOLIC | Max | Min) and indices_known:
+                return bind(op, _Pin()).evaluate(*operands)
+    pairs = zip(operands, value.inputs, strict=True)
+    pinned = [
+        x if isinstance(source.op, MultiOp) else x.astype(source.type.dtype) for x, source in pairs
+    ]
+    return value.op.bind(_Pin()).evaluate(*pinned)

@@ -1,0 +1,1 @@
+"""Graph-to-graph optimisation. `pipeline.PASSES` is the one ordered list."""

@@ -1,0 +1,55 @@
+"""Rules that replace an op by what it stands for."""
+
+from onnxgrad.dtypes import HALVES, widened
+from onnxgrad.ir import Value, replay
+from onnxgrad.ops import (
+    Bundle,
+    Call,
+    Cast,
+    Composite,
+    Dot,
+    Elementwise,
+    Fold,
+    Reduce,
+    ScatterAdd,
+    StopGradient,
+    Tensor,
+    Watch,
+    Where,
+)
+from onnxgrad.passes.patterns import tensors
+
+
+def inline_calls(value: Value) -> list[Value] | None:
+    match value.op:
+        case Call() as call:
+            return replay(call.specialised([x.type.shape for x in value.inputs]), value.inputs)
+        case Bundle():
+            return list(value.inputs)
+    return None
+
+
+def drop_markers(value: Value) -> Value | None:
+    """Once gradients have been taken, the marks that steered them mean nothing."""
+    return value.inputs[0] if isinstance(value.op, Watch | StopGradient) else None
+
+
+def decompose(value: Value) -> Value | list[Value] | None:
+    if not isinstance(value.op, Composite):
+        return None
+    result = value.op.decompose(*tensors(value))
+    return result.value if isinstance(result, Tensor) else [y.value for y in result]
+
+
+def widen_halves(value: Value) -> Value | None:
+    """Arithmetic on 16-bit floats is done in float32, and its result rounded."""
+    op = value.op
+    if not isinstance(op, Elementwise | Reduce | Dot | Fold | ScatterAdd):
+        return None
+    if isinstance(op, Cast | Where) or all(x.type.dtype not in HALVES for x in value.inputs):
+        return None
+    return (
+        op.apply(*[x.astype(widened(x.dtype)) for x in tensors(value)])
+        .astype(value.type.dtype)
+        .value
+    )

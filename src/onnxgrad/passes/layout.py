@@ -1,0 +1,125 @@
+"""Chooses layouts. Every buffer is row-major, so a layout is a matter of where transposes sit.
+
+They sink toward the outputs, where they cancel or end as a view that costs nothing. That is how a
+convolutional network comes to be channels-last throughout, and how attention's heads are split and
+merged with no copy.
+"""
+
+from collections import Counter
+
+from onnxgrad.ir import Graph, Rule, Value, map_body, rebuild, rewrite, same
+from onnxgrad.ops import (
+    Broadcast,
+    Concat,
+    Dot,
+    Elementwise,
+    Iota,
+    Keep,
+    Pad,
+    Reduce,
+    Reshape,
+    Slice,
+    Transpose,
+)
+from onnxgrad.ops.views import inverse, permuted
+from onnxgrad.passes import simplify
+from onnxgrad.passes.patterns import is_unit, scalar_of
+
+
+def _is_plain_mask(value: Value) -> bool:
+    match value:
+        case Value(Keep(), [key, Value(Reshape(), [Value(Iota())]) | Value(Iota()), _]):
+            return scalar_of(key) is not None
+    return False
+
+
+def draw_masks_in_place(value: Value) -> Value | None:
+    """A view of a mask is the mask of the viewed indices, so no mask has to be stored."""
+    match value:
+        case Value(Transpose() | Broadcast() | Slice() as view, [Value(Keep(), operands)]):
+            return Keep()(*map(view, operands))
+        case Value(Reshape() as view, [mask]) if _is_plain_mask(mask):
+            return Keep()(*map(view, mask.inputs))
+    return None
+
+
+def sink_transposes(value: Value) -> Value | None:
+    """f(transpose(x)) == transpose(f(x)), where at least half of the operands gain by it."""
+    op = value.op
+    if not isinstance(op, Elementwise | Reduce | Pad | Concat) or isinstance(op, Keep):
+        return None
+    stored = [x for x in value.inputs if not isinstance(x.op, Broadcast | Keep)]
+    votes = Counter(x.op for x in stored if isinstance(x.op, Transpose))
+    if not votes or 2 * max(votes.values()) < len(stored):
+        return None
+    transpose = votes.most_common(1)[0][0]
+    perm, back = transpose.perm, inverse(transpose.perm)
+    match op:
+        case Reduce(axes):
+            op = type(op)(tuple(sorted(permuted(perm, axes))))
+        case Pad(shape, starts, steps, fill):
+            op = Pad(permuted(shape, back), permuted(starts, back), permuted(steps, back), fill)
+        case Concat(axis):
+            op = Concat(perm[axis])
+    return transpose(op(*map(Transpose(back), value.inputs)))
+
+
+def sink_reshapes(value: Value) -> Value | None:
+    """f(reshape(x)) == reshape(f(x)), which lets f fuse with what made x."""
+    if not isinstance(value.op, Elementwise) or isinstance(value.op, Keep):
+        return None
+    stored = [x for x in value.inputs if scalar_of(x) is None and not _is_plain_mask(x)]
+    if not stored or not all(isinstance(x.op, Reshape) for x in stored):
+        return None
+    shape = stored[0].inputs[0].type.shape
+    if not all(same(x.inputs[0].type.shape, shape) for x in stored):
+        return None
+    return Reshape(value.type.shape)(value.op(*map(Reshape(shape), value.inputs)))
+
+
+def absorb_operand_transposes(value: Value) -> Value | None:
+    match value:
+        case Value(Dot(left, right, out), [Value(Transpose(perm), [a]), b]):
+            return Dot.labelled(permuted(left, inverse(perm)), right, out)(a, b)
+        case Value(Dot(left, right, out), [a, Value(Transpose(perm), [b])]):
+            return Dot.labelled(left, permuted(right, inverse(perm)), out)(a, b)
+    return None
+
+
+def innermost(labels: tuple[int, ...], value: Value) -> int | None:
+    """The label of the last axis whose extent is not 1."""
+    pairs = zip(reversed(labels), reversed(value.type.shape), strict=True)
+    return next((label for label, extent in pairs if not is_unit(extent)), None)
+
+
+def _absorb_result_transposes(graph: Graph) -> Graph:
+    """A product writes the layout that its one consumer wants, if its vector axis allows."""
+
+    def visit(old: Value, inputs: list[Value]) -> Value:
+        match old.op, inputs:
+            case Transpose(perm), [Value(Dot(left, right, out), [a, b]) as product] if (
+                graph.uses[old.inputs[0]] == 1
+            ):
+                wanted = permuted(out, perm)
+                last = innermost(wanted, old)
+                natural = innermost(out, product), innermost(left, a), innermost(right, b)
+                if last in natural and (last in left) != (last in right):
+                    return Value(
+                        Dot.labelled(left, right, wanted), (a, b), old.type, product.origin
+                    )
+        return Value(map_body(old.op, _absorb_result_transposes), tuple(inputs), old.type)
+
+    return rebuild(graph, visit)
+
+
+RULES: list[Rule] = [
+    *simplify.RULES,
+    draw_masks_in_place,
+    sink_transposes,
+    sink_reshapes,
+    absorb_operand_transposes,
+]
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    return _absorb_result_transposes(rewrite(graph, RULES))

@@ -1,0 +1,138 @@
+"""Buffers, the regions of them that tensors are, and the launches that touch them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from onnxgrad.codegen.compiler import Definition
+from onnxgrad.dtypes import Array, DType
+from onnxgrad.ops import Require
+from onnxgrad.ops.views import Ints, is_row_major, row_major
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory with no place yet, or at `offset` bytes into a slot's memory or into its `parent`."""
+
+    size: int
+    slot: int | None = None
+    offset: int = 0
+    parent: Buffer | None = None
+    has_parts: bool = False
+    #: The launches that write it first, and touch it last.
+    first: int | None = None
+    last: int = -1
+
+    @property
+    def is_free(self) -> bool:
+        return self.slot is None and self.parent is None
+
+    @property
+    def root(self) -> Buffer:
+        buffer = self
+        while buffer.parent is not None:
+            buffer = buffer.parent
+        return buffer
+
+    def touch(self, first: int, last: int) -> None:
+        buffer: Buffer | None = self
+        while buffer is not None:
+            buffer.first = first if buffer.first is None else min(buffer.first, first)
+            buffer.last = max(buffer.last, last)
+            buffer = buffer.parent
+
+    def move_into(self, parent: Buffer, offset: int = 0) -> None:
+        self.parent, self.offset = parent, offset
+        if self.first is not None:
+            parent.touch(self.first, self.last)
+
+
+class Word(NamedTuple):
+    """A source whose every element is one number, given as its bits."""
+
+    bits: int
+
+
+class Offsets:
+    """A source whose every element is its own offset."""
+
+
+OFFSETS = Offsets()
+
+
+class Region(NamedTuple):
+    source: Buffer | Word | Offsets
+    dtype: DType
+    shape: Ints
+    strides: Ints  #: In elements, as `start` is.
+    start: int = 0
+
+    @staticmethod
+    def fresh(dtype: DType, shape: Ints, slot: int | None = None) -> Region:
+        return Region(
+            Buffer(math.prod(shape) * dtype.itemsize, slot), dtype, shape, row_major(shape)
+        )
+
+    @staticmethod
+    def filled(number: Array, shape: Ints) -> Region:
+        bits = int.from_bytes(number.tobytes(), "little", signed=True)
+        return Region(Word(bits), number.dtype, shape, (0,) * len(shape))
+
+    @property
+    def buffer(self) -> Buffer:
+        assert isinstance(self.source, Buffer)
+        return self.source
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_row_major(self) -> bool:
+        return isinstance(self.source, Buffer) and is_row_major(self.shape, self.strides)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of a buffer, in order."""
+        return self.is_row_major and self.size * self.dtype.itemsize == self.buffer.size
+
+    @property
+    def address(self) -> Address:
+        return Address(self.buffer, self.start * self.dtype.itemsize)
+
+
+class Address(NamedTuple):
+    buffer: Buffer
+    offset: int
+
+
+class Check(NamedTuple):
+    """What to raise if a kernel reports this check."""
+
+    op: Require
+    dtype: DType
+    origin: str
+
+
+@dataclass(eq=False)
+class Launch:
+    definition: Definition
+    #: By the kernel's names for them. An array is passed by its address.
+    arguments: dict[str, int | Address | Array | Check]
+    tiles: int = 1
+    scratch: int = 0
+    reads: list[Region] = field(default_factory=list)
+    writes: list[Region] = field(default_factory=list)
+    #: (output, input) pairs that could share memory, the most wanted first.
+    overwrites: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+    epilogue: Launch | None = None
+    label: str = ""
+    origin: str = ""
+    flops: int = 0
+
+    @property
+    def checks(self) -> bool:
+        own = any(isinstance(argument, Check) for argument in self.arguments.values())
+        return own or (self.epilogue is not None and self.epilogue.checks)

@@ -1,0 +1,114 @@
+"""A finished plan, and its encoding as the table that the launcher walks."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxgrad.codegen import compile_kernel
+from onnxgrad.dtypes import I64, Array
+from onnxgrad.plan import arena
+from onnxgrad.plan.axes import round_up
+from onnxgrad.plan.regions import Address, Buffer, Check, Launch, Region
+from onnxgrad.plan.timeline import Timeline
+
+
+class Table(NamedTuple):
+    entries: Array
+    checks: list[Check]
+    #: The arrays that the entries point into. They must live as long as the entries do.
+    memory: list[Array]
+
+
+class Plan:
+    """The launches of one call at one size, and the place of every buffer."""
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        inputs: list[Region],
+        outputs: list[Region],
+        constants: list[Array],
+    ) -> None:
+        self.target, self.threads = timeline.machine
+        self.steps, self.slots = timeline.launches, timeline.slots
+        self.inputs, self.outputs, self._constants = inputs, outputs, constants
+        arena.overwrite_in_place(self.steps)
+        self.buffers, self.arena_bytes = arena.lay_out(self.steps)
+        self.scratch_bytes = round_up(max((x.scratch for x in self.steps), default=0), 4096)
+
+    @property
+    def peak_bytes(self) -> int:
+        """Activations, gradients and every thread's scratch memory."""
+        return self.arena_bytes + self.threads * self.scratch_bytes
+
+    @property
+    def launches(self) -> int:
+        return len(self.steps)
+
+    @cached_property
+    def kernels(self) -> int:
+        """How many distinct pieces of machine code the launches use."""
+        used = {x.definition for step in self.steps for x in (step, step.epilogue) if x}
+        return len({compile_kernel(definition, self.target).address for definition in used})
+
+    def encode(self) -> Table:
+        """Compile what has not been compiled, and lay out the arguments."""
+        words: list[int] = []
+        checks: list[Check] = []
+        memory = list(self._constants)
+
+        def pack(launch: Launch) -> int:
+            kernel, start = compile_kernel(launch.definition, self.target), len(words)
+            for name in kernel.positions:
+                argument = launch.arguments[name]
+                if isinstance(argument, Address):
+                    words.extend(locate(argument))
+                elif isinstance(argument, Check):
+                    words.append(len(checks))
+                    checks.append(argument)
+                elif isinstance(argument, np.ndarray):
+                    words.append(argument.ctypes.data)
+                    memory.append(argument)
+                else:
+                    words.append(argument)
+            if launch.epilogue is not None:
+                words[start + kernel.positions["epilogue_arguments"]] = len(words) - start
+                words[start + kernel.positions["epilogue"]] = pack(launch.epilogue)
+            return kernel.address
+
+        rows = []
+        for step in self.steps:
+            start = len(words)
+            rows.append((pack(step), start, step.tiles))
+        memory.append(arguments := np.array(words, I64))
+        entries = np.array(rows, I64).reshape(-1, 3)
+        entries[:, 1] = arguments.ctypes.data + entries[:, 1] * I64.itemsize
+        return Table(entries, checks, memory)
+
+    def __str__(self) -> str:
+        lines = [repr(self)]
+        for number, step in enumerate(self.steps):
+            shapes = ", ".join(str(list(region.shape)) for region in step.writes)
+            lines.append(
+                f"{number:5}  {step.label} -> {shapes}  tiles={step.tiles}  # {step.origin}"
+            )
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return (
+            f"<plan: {self.launches} launches of {self.kernels} kernels, {self.peak_bytes:,} bytes>"
+        )
+
+
+def locate(address: Address) -> tuple[int, int]:
+    """A slot, and the bytes from its start."""
+    buffer: Buffer = address.buffer
+    offset = address.offset + buffer.offset
+    while buffer.parent is not None:
+        buffer = buffer.parent
+        offset += buffer.offset
+    assert buffer.slot is not None
+    return buffer.slot, offset

@@ -1,0 +1,114 @@
+"""The launches of a plan as they are appended, and the moving of data between regions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from onnxgrad.kernels import slots
+from onnxgrad.ops import Pad, View
+from onnxgrad.ops.base import replaced
+from onnxgrad.ops.views import Ints
+from onnxgrad.plan import nests
+from onnxgrad.plan.nests import Machine, Nest
+from onnxgrad.plan.regions import Buffer, Launch, Region
+
+
+class Timeline:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.launches: list[Launch] = []
+        self.slots = slots.FIRST_FREE
+        self.origin = ""  #: Of the launches that come next.
+        self.loop_start = 0  #: Where the innermost loop's body begins.
+        self._last_check = -1
+
+    def new_slot(self) -> int:
+        self.slots += 1
+        return self.slots - 1
+
+    def append(self, launches: Iterable[Launch], label: str) -> None:
+        for launch in launches:
+            now = len(self.launches)
+            for region in (*launch.reads, *launch.writes):
+                if isinstance(region.source, Buffer):
+                    region.source.touch(now, now)
+            launch.label, launch.origin = label, self.origin
+            self._last_check = now if launch.checks else self._last_check
+            self.launches.append(launch)
+
+    def copy(self, source: Region, destination: Region, label: str = "copy") -> None:
+        nest = Nest(nests.copy_program(source.dtype), [source, destination], source.shape)
+        self.append(nests.launches(nest, self.machine), label)
+
+    def fill(self, destination: Region, number: float) -> None:
+        source = Region.filled(np.array(number, destination.dtype), destination.shape)
+        self.copy(source, destination, "fill")
+
+    def copied(self, source: Region) -> Region:
+        """A row-major copy."""
+        destination = Region.fresh(source.dtype, source.shape)
+        self.copy(source, destination)
+        return destination
+
+    def in_memory(self, region: Region) -> Region:
+        return region if isinstance(region.source, Buffer) else self.copied(region)
+
+    def view(self, op: View, region: Region, shape: Ints) -> Region:
+        if (addressing := op.restride(region.shape, region.strides)) is None:
+            return self.view(op, self.copied(region), shape)
+        strides, offset = addressing
+        return Region(region.source, region.dtype, shape, strides, region.start + offset)
+
+    def fill_around(self, pad: Pad, result: Region, inside: Ints) -> Region:
+        """Fill what a pad's input will not cover. Gives the region that it will."""
+        if set(pad.steps) - {1} or 0 in inside:
+            self.fill(result, pad.fill)
+        else:
+            box = result
+            for axis, (start, count) in enumerate(zip(map(int, pad.starts), inside, strict=True)):
+                self.fill(part(box, axis, 0, start), pad.fill)
+                self.fill(part(box, axis, start + count, box.shape[axis] - start - count), pad.fill)
+                box = part(box, axis, start, count)
+        return self.view(pad.region(inside), result, inside)
+
+    def _is_movable(self, region: Region) -> bool:
+        """Whether the launches that made `region` could as well have written it elsewhere."""
+        if not region.is_whole or not region.buffer.is_free or region.buffer.first is None:
+            return False
+        return region.buffer.first >= self.loop_start
+
+    def deliver(self, source: Region, destination: Region) -> None:
+        """Get `source` into memory that nothing else uses: without a copy, if it can be made there."""
+        if self._is_movable(source) and destination.is_row_major:
+            source.buffer.move_into(*destination.address)
+            destination.buffer.has_parts = True
+        else:
+            self.copy(source, destination)
+
+    def replace(self, changes: Sequence[tuple[Region, Region]], after_checks: bool) -> None:
+        """Overwrite each (old, new) pair's old contents, as if all at once.
+
+        With `after_checks`, nothing is overwritten until every check has passed.
+        """
+        changes = [(old, new) for old, new in changes if old != new]
+        olds = {old.source for old, _ in changes}
+        changes = [(old, self.copied(new) if new.source in olds else new) for old, new in changes]
+        for old, new in changes:
+            if self._is_movable(new) and self._is_unused_from(old.buffer, new.buffer, after_checks):
+                new.buffer.move_into(old.buffer)
+            else:
+                self.copy(new, old)
+
+    def _is_unused_from(self, old: Buffer, new: Buffer, after_checks: bool) -> bool:
+        assert new.first is not None
+        if after_checks and new.first <= self._last_check:
+            return False
+        in_place = old.last == new.first and (new, old) in self.launches[new.first].overwrites
+        return old.last < new.first or in_place
+
+
+def part(region: Region, axis: int, start: int, count: int) -> Region:
+    first = region.start + start * region.strides[axis]
+    return region._replace(shape=replaced(region.shape, axis, count), start=first)

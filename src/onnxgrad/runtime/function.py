@@ -1,0 +1,123 @@
+"""A function from named arrays to arrays, as one native call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxgrad import ops
+from onnxgrad.bounded import BoundedCache
+from onnxgrad.dtypes import Array
+from onnxgrad.ir import Input, Scope, TensorType
+from onnxgrad.ops import DataDependent, Parameter, Tensor, context
+from onnxgrad.plan import Plan
+from onnxgrad.runtime.engine import Engine, Executable
+from onnxgrad.runtime.lazy import read
+from onnxgrad.runtime.program import Program
+from onnxgrad.transforms import tree
+from onnxgrad.transforms.tracing import Specialisations, Traced, trace
+
+
+class Compiled(NamedTuple):
+    traced: Traced
+    program: Program
+    bound: list[Array]  #: The parameters' storage and the captured values.
+
+
+class _Ready(NamedTuple):
+    executable: Executable
+    structure: tree.Structure
+    keys: int
+    written: tuple[Parameter, ...]
+
+
+class Function:
+    """Compiles `function(tensors by name)`, which returns a nest of tensors.
+
+    The function starts outside any training mode. Parameters that it reads are read at every call;
+    those that it assigns are written in place when the call has succeeded, and not otherwise.
+
+    `dynamic` names the axes that may change from call to call without a new trace, as may any
+    other axis that has the extent of one of them, in an array that `dynamic` does not mention. An
+    array whose contents decide a shape or a branch is traced anew for each of its values.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[dict[str, Tensor]], Any],
+        engine: Engine,
+        dynamic: Mapping[str, Collection[int]],
+        disabled: Collection[str] = (),
+    ) -> None:
+        self._function = function
+        self.engine = engine
+        self._dynamic = dynamic
+        self._disabled = disabled
+        self._pinned: tuple[str, ...] = ()
+        self._specialisations: Specialisations[Compiled] = Specialisations()
+        self._ready: BoundedCache[Hashable, _Ready] = BoundedCache(64)
+
+    def __call__(self, arrays: Mapping[str, Array]) -> Any:
+        """The arrays are row-major, and are not modified."""
+        ready = self._ready.get(self._key(arrays)) or self._prepare(arrays)
+        for parameter in ready.written:
+            parameter.detach()
+        arguments = [*arrays.values(), *[context.seed_bits(None) for _ in range(ready.keys)]]
+        return tree.unflatten(ready.structure, ready.executable(arguments))
+
+    def _key(self, arrays: Mapping[str, Array]) -> Hashable:
+        return *[(name, x.shape, x.dtype) for name, x in arrays.items()], *self._pins(arrays)
+
+    def _pins(self, arrays: Mapping[str, Array]) -> list[tuple[str, bytes]]:
+        return [(name, arrays[name].tobytes()) for name in self._pinned if name in arrays]
+
+    def _prepare(self, arrays: Mapping[str, Array]) -> _Ready:
+        traced, _, bound = self.compiled(arrays)
+        executable = Executable(self.plan(arrays), self.engine, bound)
+        ready = _Ready(executable, traced.structure, len(traced.keys), traced.written)
+        return self._ready.put(self._key(arrays), ready)
+
+    def plan(self, arrays: Mapping[str, Array]) -> Plan:
+        return self.compiled(arrays).program.plan([x.shape for x in arrays.values()], self.engine)
+
+    def compiled(self, arrays: Mapping[str, Array]) -> Compiled:
+        types = [TensorType(x.dtype, x.shape) for x in arrays.values()]
+        changing = {
+            extent
+            for name, x in arrays.items()
+            for axis, extent in enumerate(x.shape)
+            if axis in self._dynamic.get(name, ())
+        }
+        dynamic = [
+            self._dynamic.get(name, [axis for axis, n in enumerate(x.shape) if n in changing])
+            for name, x in arrays.items()
+        ]
+        while True:
+            key = (*arrays, *self._pins(arrays))
+            try:
+                return self._specialisations.get(
+                    key, types, dynamic, lambda types, scope: self._compile(arrays, types, scope)
+                )
+            except DataDependent as error:
+                names = {x.op.name for x in error.inputs if isinstance(x.op, Input)}
+                if not names <= arrays.keys() or names <= set(self._pinned):
+                    raise
+                self._pinned = tuple(sorted(names.union(self._pinned)))
+
+    def _compile(
+        self, arrays: Mapping[str, Array], types: list[TensorType], scope: Scope
+    ) -> Compiled:
+        def on_tensors(*tensors: Tensor) -> Any:
+            given = dict(zip(arrays, tensors, strict=True))
+            pinned = {name: ops.tensor(arrays[name]) for name in self._pinned if name in arrays}
+            return self._function(given | pinned)
+
+        with context.setting(context.mode, context.Mode()):
+            traced = trace(on_tensors, types, list(arrays))
+        first = len(arrays) + len(traced.keys)
+        places = {parameter: place for place, parameter in enumerate(traced.parameters, first)}
+        program = Program(traced.graph, [places[x] for x in traced.written], self._disabled)
+        captured = [np.array(read(value)) for value in traced.captured]
+        return Compiled(traced, program, [*(x.storage for x in traced.parameters), *captured])

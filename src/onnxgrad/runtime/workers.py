@@ -1,0 +1,95 @@
+"""The threads that help with launches. They sleep in Python, and work without the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from onnxgrad.codegen import compile_kernel, host_targets
+from onnxgrad.codegen.compiler import Definition
+from onnxgrad.dtypes import I64
+from onnxgrad.kernels import launcher
+from onnxgrad.ops.parameter import aligned_empty
+
+
+def default_threads() -> int:
+    """The cores that this process may use, within its container's share of them."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # No such cgroup version, or no limit.
+            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names)
+            quota, period = map(int, text.split())
+            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores
+
+
+def _native(definition: Definition) -> Callable[[int, int, int, int], int]:
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)
+    return signature(compile_kernel(definition, host_targets()[-1]).address)
+
+
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Team:
+    """The calling thread and `threads - 1` workers, which start when they are first needed."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._words = aligned_empty((launcher.RANGES + threads * launcher.LINE,), I64)
+        self._words.fill(0)
+        self._words[[launcher.THREADS, launcher.YIELD]] = threads, _yield_address()
+        self._shared = self._words.data
+        self._address = self._words.ctypes.data
+        self._walk = _native(launcher.walk_table)
+        self._busy = threading.Lock()
+        self._bells: list[threading.Lock] = []
+
+    def run_alone(self, table: int, bases: int, length: int) -> None:
+        self._walk(table, bases, length, self._address)
+
+    def run(self, table: int, bases: int, length: int) -> None:
+        if self._busy.locked():  # The workers have another thread's plan. The bits are the same.
+            return team(1).run_alone(table, bases, length)
+        with self._busy:
+            while len(self._bells) < self._threads - 1:
+                self._start_worker()
+            try:
+                self._shared[launcher.ACTIVE] = 1
+                for bell in self._bells:
+                    if bell.locked():
+                        bell.release()
+                self._walk(table, bases, length, self._address)
+            finally:
+                self._shared[launcher.ACTIVE] = 0
+
+    def _start_worker(self) -> None:
+        bell, serve, number = threading.Lock(), _native(launcher.serve), len(self._bells) + 1
+
+        def work() -> None:
+            # A ring while it is at work is kept, so none is missed just as it leaves.
+            while bell.acquire():
+                serve(0, 0, number, self._address)
+
+        self._bells.append(bell)
+        threading.Thread(target=work, name=f"onnxgrad-{number}", daemon=True).start()
+
+
+team = cache(Team)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=team.cache_clear)  # Threads do not survive a fork.

@@ -1,0 +1,179 @@
+"""Reverse-mode differentiation. A gradient is ordinary graph code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from onnxgrad import ops
+from onnxgrad.dtypes import FLOATS
+from onnxgrad.errors import DTypeError, ShapeError
+from onnxgrad.ir import (
+    Graph,
+    Input,
+    MultiOp,
+    Result,
+    Value,
+    close,
+    located,
+    rebuild,
+    replay,
+    rewrite,
+    topological,
+)
+from onnxgrad.ops import Composite, Constant, Scan, Tensor, TensorOp, Watch, context
+from onnxgrad.ops.base import Gradients
+from onnxgrad.passes import expand, recognise, simplify
+
+
+def backward(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor], wrt: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """The gradient of sum(output * cotangent) for each of `wrt`; None where no output depends on it.
+
+    Each of `wrt` is a result of `ops.watch` or an input of the trace, such as a parameter. The
+    outputs are returned too, as the same values computed from what the gradients share.
+    """
+    for y, dy in zip(outputs, cotangents, strict=True):
+        if y.shape != dy.shape:
+            raise ShapeError(f"a cotangent of {dy.type} does not fit an output of {y.type}")
+    for x in wrt:
+        if x.dtype not in FLOATS:
+            raise DTypeError(f"gradients are taken with respect to floats, not {x.type}")
+    if not wrt:
+        return list(outputs), []
+    values = _prepare([y.value for y in outputs], [x.value for x in wrt])
+    ys, xs = values[: len(outputs)], values[len(outputs) :]
+    seeds = [(y, dy.astype(y.type.dtype)) for y, dy in zip(ys, cotangents, strict=True)]
+    return list(map(Tensor, ys)), _reverse(seeds, xs)
+
+
+def _prepare(outputs: list[Value], wrt: list[Value]) -> list[Value]:
+    """The same values, from a graph in which every op has its best gradient."""
+    since = min(x.serial for x in wrt)
+    # Outside a trace a constant is data, which must not be folded into the graph's structure.
+    opaque = Input if context.trace.get() else Input | Constant
+    graph, free = close(
+        [], [*outputs, *wrt], lambda x: x.serial < since or isinstance(x.op, opaque)
+    )
+    tags = {x: tag for tag, x in enumerate(graph.outputs[len(outputs) :])}
+
+    def retag(old: Value, inputs: list[Value]) -> Value:
+        if isinstance(old.op, Watch):
+            return Watch(tags[old])(*inputs) if old in tags else inputs[0]
+        return old.with_inputs(inputs)
+
+    rules = [expand.inline_calls, *simplify.RULES, *recognise.RULES, _decompose, _keep_history]
+    return replay(rewrite(simplify.drop_unused_results(rebuild(graph, retag)), rules), free)
+
+
+def _decompose(value: Value) -> Value | list[Value] | None:
+    lacks_gradient = isinstance(value.op, Composite) and not value.op.declares("vjp")
+    return expand.decompose(value) if lacks_gradient else None
+
+
+def _reverse(seeds: list[tuple[Value, Tensor]], wrt: list[Value]) -> list[Tensor | None]:
+    since = min(x.serial for x in wrt)
+    order = topological([y for y, _ in seeds], lambda value: value.serial < since)
+    active = set(wrt)
+    results: dict[Value, dict[int, Value]] = {}
+    for value in order:
+        carries = value.type.dtype in FLOATS or isinstance(value.op, MultiOp)
+        if carries and not active.isdisjoint(value.inputs):
+            active.add(value)
+            if isinstance(value.op, Result):
+                results.setdefault(value.inputs[0], {})[value.op.index] = value
+    gradients: dict[Value, Tensor] = {}
+
+    def accumulate(value: Value, gradient: Tensor | None) -> None:
+        if gradient is not None and value in active:
+            gradients[value] = gradients[value] + gradient if value in gradients else gradient
+
+    for seed in seeds:
+        accumulate(*seed)
+    for value in reversed(order):
+        if isinstance(value.op, Result) or active.isdisjoint(value.inputs):
+            continue
+        with located(f"the gradient of {value.origin}"):
+            if isinstance(value.op, MultiOp):
+                dys = {i: gradients[y] for i, y in results.get(value, {}).items() if y in gradients}
+                flows = _several_vjp(value, dys, active) if dys else ()
+            elif value in gradients:
+                assert isinstance(value.op, TensorOp)
+                flows = value.op.vjp(gradients[value], *map(Tensor, (value, *value.inputs)))
+            else:
+                continue
+            for operand, gradient in zip(value.inputs, flows, strict=False):
+                accumulate(operand, gradient)
+    return [gradients.get(x) for x in wrt]
+
+
+def _several_vjp(node: Value, given: dict[int, Tensor], active: set[Value]) -> Gradients:
+    op: Any = node.op
+    types = op.infer_results(*[x.type for x in node.inputs])
+    ys = [Tensor(Result(*pair)(node)) for pair in enumerate(types)]
+    inputs = [Tensor(x) for x in node.inputs]
+    if isinstance(op, Scan):
+        return _scan_vjp(op, given, ys, inputs, [x in active for x in node.inputs])
+    dys = [given[i] if i in given else ops.zeros_like(y) for i, y in enumerate(ys)]
+    flows: Gradients = op.vjp(dys, ys, *inputs)
+    return flows
+
+
+def _keep_history(value: Value) -> list[Value] | None:
+    """A scan's gradient needs what each step started from, so the scan stacks that too."""
+    if not isinstance(scan := value.op, Scan):
+        return None
+    body = scan.body
+    missing = [x for x in body.inputs[: scan.carried] if x not in body.outputs[scan.carried :]]
+    if not missing:
+        return None
+    longer = replace(scan, body=Graph(body.inputs, [*body.outputs, *missing]))
+    return longer.results(*value.inputs)[: len(body.outputs)]
+
+
+def _scan_vjp(
+    scan: Scan, given: dict[int, Tensor], ys: list[Tensor], inputs: list[Tensor], needed: list[bool]
+) -> Gradients:
+    """A scan the other way. It carries the state's gradient and the sums for the fixed inputs."""
+    body = scan.body
+    states, sequences, fixed = scan.parts(range(len(inputs)))
+    history = [ys[body.outputs.index(body.inputs[i], scan.carried)] for i in states]
+    states = [i for i in states if inputs[i].dtype in FLOATS]
+    sliced, summed = ([i for i in part if needed[i]] for part in (sequences, fixed))
+    stacked = [i for i in given if i >= scan.carried]
+
+    def placeholders(values: Sequence[Value], indices: Sequence[int]) -> list[Tensor]:
+        return [Tensor(Input(values[i].type)()) for i in indices]
+
+    d_states, totals = placeholders(body.inputs, states), placeholders(body.inputs, summed)
+    d_stacked = placeholders(body.outputs, stacked)
+    arguments = placeholders(body.inputs, range(len(inputs)))
+    outputs = replay(body, [x.value for x in arguments])
+    wrt = [*states, *summed, *sliced]
+    _, found = backward(
+        [Tensor(outputs[i]) for i in (*states, *stacked)],
+        [*d_states, *d_stacked],
+        [arguments[i] for i in wrt],
+    )
+    step = [
+        ops.zeros_like(arguments[i]) if g is None else g for i, g in zip(wrt, found, strict=True)
+    ]
+    for place, total in enumerate(totals, len(states)):
+        step[place] = total + step[place]
+    taken = [x.value for x in (*d_states, *totals, *d_stacked, *arguments)]
+    carried, slices = len(states) + len(summed), len(stacked) + scan.carried + scan.sequences
+    back = Scan(
+        Graph(taken, [y.value for y in step]), scan.length, carried, slices, not scan.reverse
+    )
+    initial = [given.get(i) if i in given else ops.zeros_like(inputs[i]) for i in states]
+    initial += [ops.zeros_like(inputs[i]) for i in summed]
+    operands: list[Any] = [
+        *initial,
+        *[given[i] for i in stacked],
+        *history,
+        *inputs[scan.carried :],
+    ]
+    flows = dict(zip(wrt, map(Tensor, back.results(*[x.value for x in operands])), strict=True))
+    return [flows.get(i) for i in range(len(inputs))]

@@ -1,0 +1,89 @@
+"""`grad` and `value_and_grad`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnxgrad import ops
+from onnxgrad.dtypes import FLOATS
+from onnxgrad.errors import ArgumentError, ShapeError
+from onnxgrad.ir import close, next_serial
+from onnxgrad.ops import Call, Constant, Tensor, context
+from onnxgrad.transforms import tree
+from onnxgrad.transforms.autodiff import backward
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives `function`'s scalar result and its gradient.
+
+    The gradient is for the arguments `argnums`, each a tensor or a nest of them, and has their
+    form. With `has_aux`, `function` returns (scalar, anything), and so does the value.
+    """
+    places = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(function)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= place < len(args) for place in places):
+            raise ArgumentError(f"argnums is {argnums}, but there are {len(args)} arguments")
+        start = next_serial()
+        leaves, structure = tree.flatten([args[place] for place in places])
+        watched = [ops.watch(ops.as_tensor(leaf)) for leaf in leaves]
+        arguments = list(args)
+        for place, argument in zip(places, tree.unflatten(structure, watched), strict=True):
+            arguments[place] = argument
+        with context.setting(context.differentiating, True):
+            result = function(*arguments, **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ArgumentError("with has_aux, the function must return (scalar, anything)")
+        y = _scalar(result[0] if has_aux else result)
+        extras, extra_structure = tree.flatten(result[1] if has_aux else None)
+        (y,), found = backward([y], [ops.ones_like(y)], watched)
+        filled = [
+            ops.zeros_like(x) if g is None else g for x, g in zip(watched, found, strict=True)
+        ]
+        shared = iter(_computed_together([y, *extras, *filled], start))
+        value = (next(shared), tree.unflatten(extra_structure, shared))
+        gradients = tree.unflatten(structure, shared)
+        chosen = gradients[0] if isinstance(argnums, int) else tuple(gradients)
+        return value if has_aux else value[0], chosen
+
+    return differentiated
+
+
+def grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`value_and_grad` without the value. With `has_aux` it gives (gradient, the extra result)."""
+    both = value_and_grad(function, argnums, has_aux)
+
+    @functools.wraps(function)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
+
+
+def _scalar(result: Any) -> Tensor:
+    if isinstance(result, tuple | list | dict | None):
+        raise ShapeError(
+            f"grad needs a function that returns one float, not {type(result).__name__}"
+        )
+    y = ops.as_tensor(result)
+    if y.shape or y.dtype not in FLOATS:
+        raise ShapeError(f"grad needs a function that returns one float, not {y.type}")
+    return y
+
+
+def _computed_together(items: list[Any], start: int) -> list[Any]:
+    """Make the tensors results of one call, so that reading each does not repeat what they share."""
+    if context.trace.get() is not None:
+        return items
+    values = [x.value for x in items if isinstance(x, Tensor)]
+    graph, free = close([], values, lambda x: x.serial < start or isinstance(x.op, Constant))
+    results = map(Tensor, Call(graph).results(*free))
+    return [next(results) if isinstance(x, Tensor) else x for x in items]

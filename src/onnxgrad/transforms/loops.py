@@ -1,0 +1,51 @@
+"""`scan`: a loop that stays a loop in the graph and in the launch table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from onnxgrad import ops
+from onnxgrad.errors import ArgumentError, ShapeError
+from onnxgrad.ir import Extent
+from onnxgrad.ops import Scan, Tensor
+from onnxgrad.transforms import tree
+from onnxgrad.transforms.tracing import trace
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    initial: Any,
+    xs: Any = None,
+    length: Extent | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `state, y = step(state, x)` along the first axis of `xs`; give the last state and all y.
+
+    Each of them may be a nest of tensors. Every step draws its own random bits.
+    """
+    states, state_form = tree.flatten(tree.map_leaves(ops.as_tensor, initial))
+    sequences, sequence_form = tree.flatten(tree.map_leaves(ops.as_tensor, xs))
+    if any(not x.shape for x in sequences) or (length is None and not sequences):
+        raise ShapeError("scan needs sequences with a first axis, or a length")
+    length = sequences[0].shape[0] if length is None else length
+
+    def body(*arguments: Tensor) -> Any:
+        rest = iter(arguments)
+        result = step(tree.unflatten(state_form, rest), tree.unflatten(sequence_form, rest))
+        if (
+            not isinstance(result, tuple)
+            or len(result) != 2
+            or tree.flatten(result[0])[1] != state_form
+        ):
+            raise ArgumentError("scan's step must return (a state of the initial one's form, y)")
+        return result
+
+    types = [x.type for x in states] + [x.type.with_shape(x.shape[1:]) for x in sequences]
+    traced = trace(body, types)
+    traced.refuse_writes("scan")
+    sequences += traced.draw_keys(length)
+    loop = Scan(traced.graph, length, len(states), len(sequences), reverse)
+    results = loop.results(*[x.value for x in (*states, *sequences)], *traced.surroundings())
+    final, ys = tree.unflatten(traced.structure, map(Tensor, results))
+    return final, ys

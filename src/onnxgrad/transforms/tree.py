@@ -1,0 +1,50 @@
+"""Nests of tuples, lists and dictionaries, taken apart and put together again."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxgrad.ops import Tensor
+
+#: None for a leaf, else (container type, keys, children).
+Structure: TypeAlias = tuple[type, tuple[Hashable, ...], tuple[Any, ...]] | None
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """None holds no leaves."""
+    leaves: list[Any] = []
+
+    def walk(node: Any) -> Structure:
+        if isinstance(node, Mapping):
+            return dict, tuple(node), tuple(map(walk, node.values()))
+        if isinstance(node, tuple | list | None):
+            return type(node), (), tuple(map(walk, node or ()))
+        leaves.append(node)
+        return None
+
+    return leaves, walk(tree)
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    def build(node: Structure, rest: Iterator[Any]) -> Any:
+        if node is None:
+            return next(rest)
+        kind, keys, children = node
+        items = [build(child, rest) for child in children]
+        if kind is dict:
+            return dict(zip(keys, items, strict=True))
+        if kind is type(None):
+            return None
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+    return build(structure, iter(leaves))
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, map(function, leaves))
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | np.ndarray | np.generic)
