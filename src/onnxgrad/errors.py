@@ -34,7 +34,7 @@ class TraceError(Error):
 
 
 class ModelError(Error):
-    """A model file cannot be read or written, or is not valid ONNX."""
+    """A model is not valid ONNX."""
 
 
 class UnsupportedError(ModelError):
@@ -43,3 +43,7 @@ class UnsupportedError(ModelError):
 
 class MemoryLimitError(Error, MemoryError):
     """A plan needs more memory than it may use."""
+
+
+class FileError(Error, OSError):
+    """A file cannot be read or written."""

@@ -78,6 +78,7 @@ from onnxgrad.ops.indexing import (
     take_at,
 )
 from onnxgrad.ops.joining import Concat, Pad, concatenate, pad, split, stack
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import (
     Constant,
     Extents,
@@ -142,7 +143,6 @@ from onnxgrad.ops.reductions import (
     reduce_sum,
 )
 from onnxgrad.ops.static import DataDependent, static_value
-from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.transcendental import Erf, Sqrt, cos, erf, exp, log, log1p, sin, sqrt, tanh
 from onnxgrad.ops.views import (
     Alias,

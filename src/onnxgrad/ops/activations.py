@@ -14,9 +14,9 @@ from onnxgrad.dtypes import F64, FLOATS, NUMBERS, Array, widened
 from onnxgrad.errors import ArgumentError, DTypeError
 from onnxgrad.ir import TensorType
 from onnxgrad.ops.base import Composite, Elementwise, Gradients
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.promotion import promote
-from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.transcendental import Erf, RealFunction
 
 _DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)

@@ -11,9 +11,9 @@ from onnxgrad import ops
 from onnxgrad.codegen import Vec, formulas, select
 from onnxgrad.dtypes import ALL, FLOATS, Array
 from onnxgrad.ops.base import Elementwise, Gradients
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.promotion import align
-from onnxgrad.ops.lazy import Tensor
 
 
 class Add(Elementwise):

@@ -15,9 +15,9 @@ import numpy as np
 from onnxgrad.dtypes import U64, Array
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Input, TensorType, Value
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import constant
 from onnxgrad.ops.random import fold_in
-from onnxgrad.ops.lazy import Tensor
 
 if TYPE_CHECKING:
     from onnxgrad.ops.parameter import Parameter

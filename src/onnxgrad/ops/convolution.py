@@ -12,10 +12,10 @@ from onnxgrad.errors import ShapeError
 from onnxgrad.ir import TensorType
 from onnxgrad.ops.base import Composite, Gradients
 from onnxgrad.ops.joining import pad
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor, ones
 from onnxgrad.ops.products import contract
 from onnxgrad.ops.promotion import promote
-from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.views import flip, moveaxis, swapaxes
 from onnxgrad.ops.windows import Fold, Window, make_windows, padded, sliding, view_of
 

@@ -12,10 +12,10 @@ from onnxgrad.errors import ArgumentError, DTypeError, ShapeError
 from onnxgrad.ir import MultiOp, Shape, TensorType, hint
 from onnxgrad.ops import context
 from onnxgrad.ops.base import Composite, Gradients, canonical_axis, replaced
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor, full, literal
 from onnxgrad.ops.logic import where
 from onnxgrad.ops.random import keep_mask
-from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.views import as_shape
 
 

@@ -13,10 +13,10 @@ from onnxgrad.dtypes import I64, INTEGERS, Array
 from onnxgrad.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from onnxgrad.ir import Dim, Extent, Input, TensorType, Value, hint
 from onnxgrad.ops.base import Gradients, TensorOp, canonical_axis, replaced
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.logic import Cast
 from onnxgrad.ops.promotion import broadcast
-from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.views import View, broadcast_to, expand_dims, moveaxis, slice_axis
 
 

@@ -12,9 +12,9 @@ from onnxgrad.dtypes import Array
 from onnxgrad.errors import ArgumentError, ShapeError
 from onnxgrad.ir import Extent, Shape, TensorType, same
 from onnxgrad.ops.base import Gradients, TensorOp, canonical_axis, replaced
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.promotion import promote
-from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.views import Ints, Slice, check_inside, expand_dims, slice_axis
 
 

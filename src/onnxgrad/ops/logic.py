@@ -12,9 +12,9 @@ from onnxgrad.dtypes import ALL, BITS, BOOL, Array, DType
 from onnxgrad.errors import DTypeError, Error, RangeError
 from onnxgrad.ir import Extent, TensorType
 from onnxgrad.ops.base import Elementwise, Gradients
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_dtype, as_tensor
 from onnxgrad.ops.promotion import align, broadcast, promote
-from onnxgrad.ops.lazy import Tensor
 
 
 class Comparison(Elementwise):

@@ -11,10 +11,10 @@ from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import TensorType
 from onnxgrad.ops.base import Composite, Gradients, canonical_axis, replaced
 from onnxgrad.ops.indexing import subject_of
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.normalization import peak
 from onnxgrad.ops.promotion import promote
-from onnxgrad.ops.lazy import Tensor
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from onnxgrad import ops
 from onnxgrad.dtypes import widened
 from onnxgrad.ir import TensorType
 from onnxgrad.ops.base import Composite, Gradients, canonical_axes, check_axes
-from onnxgrad.ops.promotion import promote
 from onnxgrad.ops.lazy import Axes, Tensor
+from onnxgrad.ops.promotion import promote
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import Input, Value
 from onnxgrad.ops import context
-from onnxgrad.ops.leaves import Constant, as_array, tensor
 from onnxgrad.ops.lazy import Tensor
+from onnxgrad.ops.leaves import Constant, as_array, tensor
 
 _ALIGNMENT = 64
 
@@ -54,6 +54,11 @@ class Parameter(Tensor):
             version = Constant(self.storage)
             self._version = weakref.ref(version)
         return version()
+
+    @property
+    def trains(self) -> bool:
+        """Whether a trainer that comes upon it should follow its gradient."""
+        return self.dtype in FLOATS
 
     def detach(self) -> None:
         """Prepare for a write: leave the present contents to whatever still needs them."""

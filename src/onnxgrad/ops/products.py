@@ -12,9 +12,9 @@ from onnxgrad.dtypes import NUMBERS, Array, widened
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import Extent, TensorType
 from onnxgrad.ops.base import Gradients, TensorOp
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.promotion import broadcast_shapes, promote
-from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.views import Ints
 
 

@@ -11,8 +11,8 @@ from onnxgrad import ops
 from onnxgrad.dtypes import BOOL, F32, FLOATS, I64, DType
 from onnxgrad.errors import ShapeError
 from onnxgrad.ir import Dim, Shape, hint, same
-from onnxgrad.ops.leaves import as_tensor, literal
 from onnxgrad.ops.lazy import Tensor
+from onnxgrad.ops.leaves import as_tensor, literal
 
 
 def _is_number(x: Any) -> bool:

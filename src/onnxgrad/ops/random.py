@@ -12,9 +12,9 @@ from onnxgrad.codegen.vector import EvenRamp
 from onnxgrad.dtypes import BOOL, U32, U64, Array, DType
 from onnxgrad.ir import Shape
 from onnxgrad.ops.base import Elementwise
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import arange, literal
 from onnxgrad.ops.promotion import broadcast
-from onnxgrad.ops.lazy import Tensor
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA

@@ -14,9 +14,9 @@ from onnxgrad.errors import ShapeError
 from onnxgrad.ir import Extent, Shape, TensorType, same
 from onnxgrad.ops.arithmetic import Add, Max, Min, Mul
 from onnxgrad.ops.base import Elementwise, Gradients, TensorOp, canonical_axes, check_axes
+from onnxgrad.ops.lazy import Axes, Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.promotion import promote
-from onnxgrad.ops.lazy import Axes, Tensor
 
 
 @dataclass(frozen=True)

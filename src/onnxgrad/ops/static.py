@@ -13,10 +13,10 @@ from onnxgrad.ir.value import bind
 from onnxgrad.ops.arithmetic import Abs, Add, Div, Max, Min, Mul, Neg, Sub
 from onnxgrad.ops.indexing import Gather
 from onnxgrad.ops.joining import Concat
+from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import Extents, Literal
 from onnxgrad.ops.logic import Cast, Comparison, Require, Where
 from onnxgrad.ops.reductions import Reduce
-from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.views import View
 
 #: Their NumPy meanings also hold for arrays of `Dim` objects, given concrete indices and conditions.

@@ -10,8 +10,8 @@ import numpy as np
 from onnxgrad.codegen import Vec, formulas
 from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.ops.base import Elementwise, Gradients
-from onnxgrad.ops.promotion import promote
 from onnxgrad.ops.lazy import Tensor
+from onnxgrad.ops.promotion import promote
 
 
 class RealFunction(Elementwise):

@@ -15,8 +15,8 @@ from onnxgrad.dtypes import Array
 from onnxgrad.errors import ShapeError
 from onnxgrad.ir import Dim, Extent, Shape, TensorType, hint, same
 from onnxgrad.ops.base import Gradients, TensorOp, canonical_axes, canonical_axis
-from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.lazy import Tensor
+from onnxgrad.ops.leaves import as_tensor
 
 Ints: TypeAlias = tuple[int, ...]
 

@@ -86,7 +86,7 @@ class Executable:
             words[slots.ARENA] = arena = engine.reserve(self._peak_bytes)
             words[slots.SCRATCH] = arena + self._arena_bytes
             words[slots.FAULT] = 0
-            words[slots.OBSERVER] = callback and ctypes.cast(callback, ctypes.c_void_p).value or 0
+            words[slots.OBSERVER] = (callback and ctypes.cast(callback, ctypes.c_void_p).value) or 0
             for slot, array in enumerate(arrays, slots.FIRST_FREE):
                 words[slot] = address_of(array)
             for slot, array in enumerate(outputs, self._first_output):

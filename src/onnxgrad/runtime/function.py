@@ -42,6 +42,7 @@ class Function:
     `dynamic` names the axes that may change from call to call without a new trace, as may any
     other axis that has the extent of one of them, in an array that `dynamic` does not mention. An
     array whose contents decide a shape or a branch is traced anew for each of its values.
+    `conform` makes row-major arrays of whatever the caller passes.
     """
 
     def __init__(
@@ -49,19 +50,27 @@ class Function:
         function: Callable[[dict[str, Tensor]], Any],
         engine: Engine,
         dynamic: Mapping[str, Collection[int]],
+        conform: Callable[[Mapping[str, Any]], Mapping[str, Array]],
         disabled: Collection[str] = (),
     ) -> None:
         self._function = function
         self.engine = engine
         self._dynamic = dynamic
+        self._conform = conform
         self._disabled = disabled
         self._pinned: tuple[str, ...] = ()
         self._specialisations: Specialisations[Compiled] = Specialisations()
         self._ready: BoundedCache[Hashable, _Ready] = BoundedCache(64)
 
-    def __call__(self, arrays: Mapping[str, Array]) -> Any:
-        """The arrays are row-major, and are not modified."""
-        ready = self._ready.get(self._key(arrays)) or self._prepare(arrays)
+    def __call__(self, arrays: Mapping[str, Any]) -> Any:
+        # Arrays that are just like some that have been conformed need no second look.
+        plain = type(arrays) is dict and all(
+            [type(x) is np.ndarray and x.flags.c_contiguous for x in arrays.values()]
+        )
+        ready = self._ready.get(self._key(arrays)) if plain else None
+        if ready is None:
+            arrays = self._conform(arrays)
+            ready = self._ready.get(self._key(arrays)) or self._prepare(arrays)
         for parameter in ready.written:
             parameter.detach()
         arguments = [*arrays.values(), *[context.seed_bits(None) for _ in range(ready.keys)]]
@@ -79,7 +88,8 @@ class Function:
         ready = _Ready(executable, traced.structure, len(traced.keys), traced.written)
         return self._ready.put(self._key(arrays), ready)
 
-    def plan(self, arrays: Mapping[str, Array]) -> Plan:
+    def plan(self, arrays: Mapping[str, Any]) -> Plan:
+        arrays = self._conform(arrays)
         return self.compiled(arrays).program.plan([x.shape for x in arrays.values()], self.engine)
 
     def compiled(self, arrays: Mapping[str, Array]) -> Compiled:

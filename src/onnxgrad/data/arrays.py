@@ -1,0 +1,40 @@
+"""Examples as rows of named arrays."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from onnxgrad.dtypes import Array
+from onnxgrad.errors import ArgumentError, InputError
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ArgumentError(f"{name} is a positive integer, not {value!r}")
+
+
+class Examples:
+    """An array with no axes is a setting, and goes with every batch."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.arrays = arrays
+        lengths = {name: len(array) for name, array in arrays.items() if array.ndim}
+        if len(set(lengths.values())) > 1:
+            shown = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
+            raise InputError(f"every array needs one row for each example, but {shown}")
+        self.count = max(lengths.values(), default=0)
+        if not self.count:
+            raise InputError("the data has no examples")
+
+    def batches(
+        self, size: int, shuffle: np.random.Generator | None = None
+    ) -> Iterator[tuple[dict[str, Array], int]]:
+        """Each batch and its number of examples. The last may be short."""
+        check_count("batch_size", size)
+        order = np.arange(self.count) if shuffle is None else shuffle.permutation(self.count)
+        for start in range(0, self.count, size):
+            rows = order[start : start + size]
+            yield (
+                {name: x.take(rows, 0) if x.ndim else x for name, x in self.arrays.items()},
+                len(rows),
+            )

@@ -1,0 +1,237 @@
+"""A model from a file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from onnxgrad import onnx_io, ops
+from onnxgrad.bounded import BoundedCache
+from onnxgrad.dtypes import FLOATS, Array
+from onnxgrad.errors import ArgumentError, DTypeError, InputError, ShapeError, UnsupportedError
+from onnxgrad.names import near
+from onnxgrad.onnx_io import Network, Port, feeds
+from onnxgrad.onnx_io.execute import stored_tensor
+from onnxgrad.ops import Parameter, Tensor, context
+from onnxgrad.runtime import Engine, Function
+from onnxgrad.transforms import backward, vmap
+
+# Further arguments of compiled functions. No ONNX name holds a NUL.
+_SEED = "\0seed"
+_COTANGENT = "\0d"
+
+
+def load(
+    source: Any, device: str = "cpu", precision: str = "float32", threads: int | None = None
+) -> Model:
+    """Load an ONNX model from a path, bytes or a `ModelProto`."""
+    if device != "cpu":
+        raise UnsupportedError(f"the only device is 'cpu', not {device!r}")
+    if precision != "float32":
+        raise UnsupportedError(f"the only precision is 'float32', not {precision!r}")
+    engine = Engine(threads)
+    return Model(onnx_io.read_network(source), engine)
+
+
+class Model:
+    """An ONNX graph with its weights. `og.load` makes one."""
+
+    def __init__(self, network: Network, engine: Engine) -> None:
+        self.network = network
+        self.engine = engine
+        self._names = {*network.inputs, *network.constants}
+        self._names.update(name for node in network.nodes for name in node.outputs if name)
+        self._is_random = any(node.op_type == "Dropout" for node in network.nodes)
+        self._functions: BoundedCache[Hashable, Function] = BoundedCache(16)
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """The weights, by their names in the file."""
+        return MappingProxyType(self.network.parameters)
+
+    @property
+    def frozen(self) -> Mapping[str, str]:
+        """Each float tensor of the file that is not a weight, and why not."""
+        return MappingProxyType(self.network.frozen)
+
+    @property
+    def inputs(self) -> dict[str, Port]:
+        """The inputs that must be fed."""
+        network = self.network
+        return {
+            name: port for name, port in network.inputs.items() if name not in network.constants
+        }
+
+    @property
+    def outputs(self) -> dict[str, Port]:
+        return dict(self.network.outputs)
+
+    def __call__(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, Tensor]:
+        """The model as a function of tensors. Its Dropout nodes drop inside `og.training`."""
+        names = self._known(outputs, self.network.outputs)
+        tensors = self.tensors(inputs)
+        return {name: Tensor(tensors[name].value) for name in names}
+
+    def tensors(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Every named tensor of the graph. Only those that are used are ever computed."""
+        return self._execute(self._fed(inputs), {}, ())
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        training: bool | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Array]:
+        """The outputs, or any named tensors.
+
+        `training=None` does what the file says; True turns every Dropout on; False puts Dropout and
+        BatchNormalization in inference mode. A seed repeats the dropout masks.
+        """
+        result: dict[str, Array] = self.runner(outputs, training)(self.seeded(inputs, seed))
+        return result
+
+    def runner(
+        self, outputs: Sequence[str] | None = None, training: bool | None = None
+    ) -> Function:
+        """The compiled function behind `run`."""
+        names = None if outputs is None else self._known(outputs, ())
+        return self._functions.get((names, training)) or self._compile(
+            (names, training), training, lambda given: self(given, names)
+        )
+
+    def vjp(
+        self,
+        inputs: Mapping[str, Any],
+        cotangents: Mapping[str, Any],
+        wrt: Sequence[str] | None = None,
+        training: bool | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Array]:
+        """The gradient of the sum of tensor * cotangent, for each named tensor in `wrt`.
+
+        `wrt` defaults to all parameters. `training` and `seed` are as for `run`.
+        """
+        sources = self._known(wrt, self.network.parameters)
+        sinks = self._known(list(feeds.as_mapping(cotangents)), ())
+        key = (sources, sinks, training)
+        function = self._functions.get(key) or self._compile(
+            key, training, lambda given: self._gradients(given, sources, sinks)
+        )
+        given = {_COTANGENT + name: feeds.as_numbers(name, cotangents[name]) for name in sinks}
+        result: dict[str, Array] = function({**self.seeded(inputs, seed), **given})
+        return result
+
+    def save(self, path: str | os.PathLike[str], keep_dropout: bool = False) -> None:
+        """Write the graph as it was loaded, with the present weights, in inference mode."""
+        with self.engine.lock:
+            onnx_io.write_network(self.network, Path(path), keep_dropout)
+
+    def conformed(self, arrays: Mapping[str, Any]) -> dict[str, Array]:
+        """The arrays in the types of the inputs that they feed. Others only become arrays."""
+        ports = self.network.inputs
+        return {
+            name: feeds.conform(ports[name], data)
+            if name in ports
+            else feeds.as_numbers(name, data)
+            for name, data in feeds.as_mapping(arrays).items()
+        }
+
+    def seeded(self, inputs: Mapping[str, Any], seed: int | None) -> Mapping[str, Any]:
+        """The arguments of a compiled function of this model."""
+        if seed is None or not self._is_random:
+            return inputs
+        return {**feeds.as_mapping(inputs), _SEED: context.seed_bits(seed)}
+
+    def _known(self, names: Sequence[str] | None, default: Collection[str]) -> tuple[str, ...]:
+        chosen = (names,) if isinstance(names, str) else tuple(default if names is None else names)
+        for name in chosen:
+            if name not in self._names:
+                raise InputError(f"the model has no tensor {name!r}; {near(name, self._names)}")
+        return chosen
+
+    def _compile(
+        self, key: Hashable, training: bool | None, body: Callable[[dict[str, Tensor]], Any]
+    ) -> Function:
+        if training not in (None, True, False):
+            raise ArgumentError(f"training is True, False or None, not {training!r}")
+
+        def in_mode(given: dict[str, Tensor]) -> Any:
+            keys = context.KeyStream(given.pop(_SEED)) if _SEED in given else None
+            with context.setting(context.mode, context.Mode(training, keys)):
+                return body(given)
+
+        dynamic = feeds.dynamic_axes(self.network)
+        return self._functions.put(key, Function(in_mode, self.engine, dynamic, self.conformed))
+
+    def _fed(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        feeds.check_names(self.network, feeds.as_mapping(inputs))
+        fed = {}
+        for name, data in inputs.items():
+            port = self.network.inputs[name]
+            x = data if isinstance(data, Tensor) else ops.tensor(feeds.conform(port, data))
+            fed[name] = x.astype(feeds.wanted_dtype(port, x.dtype))
+        return fed
+
+    def _execute(
+        self, fed: dict[str, Tensor], replaced: dict[str, Tensor], watched: Collection[str]
+    ) -> dict[str, Tensor]:
+        baked = feeds.baked_batch(self.network, {name: x.type for name, x in fed.items()})
+        if baked and watched:
+            raise UnsupportedError(
+                "feed this model one example to get its inner tensors' gradients"
+            )
+
+        def on_examples(examples: dict[str, Tensor]) -> dict[str, Tensor]:
+            return onnx_io.execute(self.network, fed | replaced | examples, watched)
+
+        try:
+            if not baked:
+                return on_examples({})
+            each = vmap(on_examples)({name: ops.expand_dims(fed[name], 1) for name in baked})
+        except ShapeError as error:
+            shown = ", ".join(f"{name!r} is {x.type}" for name, x in fed.items())
+            raise ShapeError(f"{error} (of the inputs, {shown})") from error
+        joined = {name: y.squeeze(1) if y.shape[1:2] == (1,) else y for name, y in each.items()}
+        stored = {name: stored_tensor(x) for name, x in self.network.constants.items()}
+        return joined | stored | fed | replaced
+
+    def _gradients(
+        self, given: dict[str, Tensor], sources: Sequence[str], sinks: Sequence[str]
+    ) -> dict[str, Tensor]:
+        cotangents = [given.pop(_COTANGENT + name) for name in sinks]
+        fed, constants = self._fed(given), self.network.constants
+        fed |= {name: ops.watch(fed[name]) for name in sources if name in fed}
+        leaves = {
+            stored: ops.watch(stored_tensor(stored))
+            for name, stored in constants.items()
+            if name in sources and name not in fed
+        }
+        replaced = {
+            name: leaves[x] for name, x in constants.items() if x in leaves and name not in fed
+        }
+        tensors = self._execute(fed, replaced, set(sources) - fed.keys() - replaced.keys())
+        for name in (*sources, *sinks):
+            if tensors[name].dtype not in FLOATS:
+                raise DTypeError(
+                    f"{name!r} is {tensors[name].type}, and only floats have gradients"
+                )
+        for name, cotangent in zip(sinks, cotangents, strict=True):
+            if cotangent.shape != tensors[name].shape:
+                raise ShapeError(
+                    f"{name!r} is {tensors[name].type}, but its cotangent is {cotangent.type}"
+                )
+        wrt = [tensors[name] for name in sources]
+        _, found = backward([tensors[name] for name in sinks], cotangents, wrt)
+        gradients = zip(sources, wrt, found, strict=True)
+        return {name: ops.zeros_like(x) if g is None else g for name, x, g in gradients}
+
+    def __repr__(self) -> str:
+        count = sum(parameter.storage.size for parameter in self.parameters.values())
+        inputs = ", ".join(f"{name}: {port}" for name, port in self.inputs.items())
+        return f"<Model ({inputs}) -> {', '.join(self.outputs)}; {count:,} weights>"

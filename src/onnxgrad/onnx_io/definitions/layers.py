@@ -1,0 +1,159 @@
+"""Products, norms, softmax and dropout."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from onnxgrad import ops
+from onnxgrad.errors import ArgumentError, UnsupportedError
+from onnxgrad.onnx_io.definitions.operands import number
+from onnxgrad.onnx_io.network import Statistic
+from onnxgrad.onnx_io.registry import onnx_op
+from onnxgrad.ops import Tensor, canonical_axis, context
+
+onnx_op("MatMul")(ops.matmul)
+
+
+@onnx_op("Gemm", 7)
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+) -> Tensor:
+    y = (a.transpose(1, 0) if transA else a) @ (b.transpose(1, 0) if transB else b)
+    result = y if alpha == 1 else y * alpha
+    if c is not None and beta != 0:
+        result += ops.broadcast_to(c if beta == 1 else c * beta, y.shape)
+    return result.astype(y.dtype)
+
+
+def _trailing(x: Tensor, axis: int) -> range:
+    return range(canonical_axis(axis, x.ndim), x.ndim)
+
+
+def _register_softmax(name: str, function: Callable[[Tensor, Any], Tensor]) -> None:
+    onnx_op(name, 1)(lambda x, axis: function(x, _trailing(x, axis)))
+    onnx_op(name, 13)(lambda x, axis: function(x, axis))
+
+
+_register_softmax("Softmax", ops.softmax)
+_register_softmax("LogSoftmax", ops.log_softmax)
+
+
+@onnx_op("LayerNormalization")
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Tensor]:
+    axes = _trailing(x, axis)
+    mean, variance = ops.moments(x, axes)
+    return [ops.layer_norm(x, scale, bias, axes, epsilon), mean, 1 / ops.sqrt(variance + epsilon)]
+
+
+@onnx_op("RMSNormalization", 23)
+def rms_normalization(
+    x: Tensor, scale: Tensor, axis: int, epsilon: float, stash_type: int
+) -> Tensor:
+    return ops.rms_norm(x, scale, _trailing(x, axis), epsilon)
+
+
+def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(x.shape[1:2] + (1,) * (x.ndim - 2))
+
+
+@onnx_op("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    return ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), range(2, x.ndim), epsilon)
+
+
+@onnx_op("GroupNormalization", 21)
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, epsilon: float, num_groups: int, stash_type: int
+) -> Tensor:
+    groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
+    y = ops.standardize(groups, -1, epsilon).reshape(x.shape)
+    return y * _by_channel(scale, x) + _by_channel(bias, x)
+
+
+@onnx_op("BatchNormalization", 7, fixed=[3, 4])
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float,
+    momentum: float,
+    outputs: int,
+    training_mode: int | None = None,
+) -> list[Tensor]:
+    mode = context.mode.get()
+    in_file = outputs > 1 if training_mode is None else training_mode
+    trains = mode.batch_norm == "update" if mode.batch_norm else in_file
+    if mode.training is False or not trains:
+        factor = scale / ops.sqrt(variance + epsilon)
+        y = (x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)
+        return [y, mean, variance, mean, variance]
+    axes = [0, *range(2, x.ndim)]
+    y = ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), axes, epsilon)
+    seen = [moment.reshape(mean.shape) for moment in ops.moments(x, axes)]
+    running = [
+        old * momentum + new * (1 - momentum)
+        for old, new in zip((mean, variance), seen, strict=True)
+    ]
+    for old, new in zip((mean, variance), running, strict=True) if mode.commits_statistics else ():
+        if not isinstance(old, Statistic):
+            raise UnsupportedError(
+                "its running statistics are shared or computed, so they cannot be updated; "
+                'train with batch_norm="frozen"'
+            )
+        old.assign(new)
+    return [y, *running, *seen]
+
+
+def _is_fed(setting: Any) -> bool:
+    try:
+        number(setting)
+    except ops.DataDependent:
+        return True
+    return False
+
+
+def _dropout(x: Tensor, ratio: Any, in_file: Callable[[], Any], outputs: int) -> list[Tensor]:
+    training = context.mode.get().training
+    training = bool(in_file()) if training is None else training
+    # Outside training the ratio plays no part, so a new one that is fed needs no new trace.
+    ratio = number(ratio) if training or not _is_fed(ratio) else 0
+    if not 0 <= ratio < 1:
+        raise ArgumentError(f"the ratio must be at least 0 and below 1, not {ratio}")
+    return ops.apply_dropout(x, ratio, None, training, with_mask=outputs > 1)
+
+
+@onnx_op("Dropout", 1)
+def dropout_1(x: Tensor, ratio: float, outputs: int, is_test: int = 1) -> list[Tensor]:
+    """Until opset 10 the mask has x's type. From opset 7 the file has no say in the mode."""
+    return [y.astype(x.dtype) for y in _dropout(x, ratio, lambda: not is_test, outputs)]
+
+
+@onnx_op("Dropout", 10, fixed=[1, 2])
+def dropout(
+    x: Tensor,
+    ratio: Any = None,
+    training_mode: Any = False,
+    *,
+    outputs: int,
+    seed: int | None = None,
+) -> list[Tensor]:
+    """The node's `seed` is ignored: the caller's seed decides every mask."""
+    return _dropout(x, 0.5 if ratio is None else ratio, lambda: number(training_mode), outputs)

@@ -1,0 +1,77 @@
+"""Reductions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from onnxgrad import ops
+from onnxgrad.dtypes import F64, FLOATS
+from onnxgrad.onnx_io.definitions.operands import ints
+from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
+from onnxgrad.ops import Tensor
+from onnxgrad.ops.normalization import peak
+from onnxgrad.transforms import scan
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.dtype in FLOATS else x.astype(F64)
+
+
+def _norm(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    squares = (_real(x) ** 2).sum(axes, keepdims=True)
+    return ops.where(squares == 0, 0, ops.sqrt(ops.where(squares == 0, 1, squares)))  # No 0 / 0.
+
+
+def _log_sum_exp(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    top = peak(_real(x), axes)
+    top = ops.where(ops.isfinite(top), top, 0)
+    return ops.log(ops.exp(x - top).sum(axes, keepdims=True)) + top
+
+
+#: Each keeps the reduced axes.
+_REDUCTIONS: dict[str, Callable[[Tensor, tuple[int, ...]], Tensor]] = {
+    "ReduceL1": lambda x, axes: abs(x).sum(axes, True),
+    "ReduceL2": _norm,
+    "ReduceLogSum": lambda x, axes: ops.log(_real(x).sum(axes, True)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": lambda x, axes: x.max(axes, True),
+    "ReduceMean": lambda x, axes: _real(x).mean(axes, True),
+    "ReduceMin": lambda x, axes: x.min(axes, True),
+    "ReduceProd": lambda x, axes: x.prod(axes, True),
+    "ReduceSum": lambda x, axes: x.sum(axes, True),
+    "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, True),
+}
+
+
+def _register_reduction(name: str) -> None:
+    @onnx_op(name, fixed=[1])
+    def reduce(
+        x: Tensor, axes: Any = (), *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        listed = ints(axes)
+        chosen = ops.canonical_axes(listed if listed or noop_with_empty_axes else None, x.ndim)
+        y = _REDUCTIONS[name](x, chosen).astype(x.dtype)
+        return y if keepdims else y.squeeze(chosen)
+
+
+def _register_position(name: str, find: Callable[[Tensor, int, bool, bool], Tensor]) -> None:
+    @onnx_op(name, fixed=ALL_INPUTS)
+    def position(x: Tensor, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        return find(x, axis, bool(keepdims), bool(select_last_index))
+
+
+for _name in _REDUCTIONS:
+    _register_reduction(_name)
+_register_position("ArgMax", ops.argmax)
+_register_position("ArgMin", ops.argmin)
+
+
+@onnx_op("CumSum", 11, fixed=[1])
+def cumulative_sum(x: Tensor, axis: Tensor, exclusive: int, reverse: int) -> Tensor:
+    (along,) = ints(axis)
+    steps = ops.moveaxis(x, along, 0)
+
+    def add(total: Tensor, item: Tensor) -> tuple[Tensor, Tensor]:
+        return total + item, total if exclusive else total + item
+
+    _, totals = scan(add, ops.zeros(steps.shape[1:], x.dtype), steps, reverse=bool(reverse))
+    return ops.moveaxis(totals, 0, along)

@@ -1,0 +1,99 @@
+"""Checks what a caller feeds against what the file declares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.dtypes import ALL, BITS, FLOATS, INTEGERS, Array, DType
+from onnxgrad.errors import InputError
+from onnxgrad.ir import TensorType
+from onnxgrad.names import listed, near
+from onnxgrad.onnx_io.network import Network, Port
+
+
+def as_mapping(feeds: Any) -> Mapping[str, Any]:
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"expected a dictionary of arrays by name, not {type(feeds).__name__}")
+    return feeds
+
+
+def as_numbers(name: str, data: Any) -> Array:
+    """`data` as a row-major array, copied only if it is not one."""
+    try:
+        array = np.asarray(data, order="C")
+    except ValueError as error:
+        raise InputError(f"{name!r} is not a rectangular array: {error}") from None
+    dtype = array.dtype.newbyteorder("=")
+    if dtype not in ALL:
+        raise InputError(f"{name!r} holds {array.dtype}, not numbers")
+    return array.astype(dtype, copy=False)
+
+
+def check_names(network: Network, given: Mapping[str, Any], allow_others: bool = False) -> None:
+    missing = [x for x in network.inputs if x not in given and x not in network.constants]
+    unknown = [name for name in given if name not in network.inputs]
+    if missing:
+        also = f"; the other names given are {listed(unknown)}" if unknown else ""
+        raise InputError(f"the model's input {listed(missing)} is missing{also}")
+    if unknown and not allow_others:
+        raise InputError(
+            f"the model has no input {listed(unknown)}; {near(unknown[0], network.inputs)}"
+        )
+
+
+def wanted_dtype(port: Port, dtype: DType) -> DType:
+    """Floats of any width feed a float input, and integers or booleans an integer one."""
+    if port.dtype is None or port.dtype == dtype:
+        return dtype
+    if (dtype in FLOATS and port.dtype in FLOATS) or (dtype in BITS and port.dtype in INTEGERS):
+        return port.dtype
+    advice = ": convert it, and scale it as the model expects" if port.dtype in FLOATS else ""
+    raise InputError(f"the input {port.name!r} is {port}, but got {dtype}{advice}")
+
+
+def conform(port: Port, data: Any) -> Array:
+    array = as_numbers(port.name, data)
+    with np.errstate(over="ignore"):
+        converted = array.astype(wanted_dtype(port, array.dtype), copy=False)
+    if converted is not array:
+        lost = converted != array if array.dtype in BITS else np.isinf(converted) > np.isinf(array)
+        if lost.any():
+            raise InputError(
+                f"the input {port.name!r} is {port}, which cannot hold {array[lost][0]}"
+            )
+    return converted
+
+
+def baked_batch(network: Network, types: Mapping[str, TensorType]) -> list[str]:
+    """Check the shapes. Gives the inputs that were exported for one example and are fed several."""
+    baked = []
+    for name, given in types.items():
+        port = network.inputs[name]
+        if port.shape is None:
+            continue
+        pairs = enumerate(zip(port.shape, given.shape, strict=False))
+        wrong = [axis for axis, (a, b) in pairs if isinstance(a, int) and a != b]
+        if len(port.shape) != given.rank or (wrong and (wrong != [0] or port.shape[0] != 1)):
+            raise InputError(f"the input {name!r} is {port}, but got {given}")
+        baked += [name] if wrong else []
+    for name in baked[1:]:
+        if types[name].shape[0] != types[baked[0]].shape[0]:
+            raise InputError(
+                f"{baked[0]!r} is {types[baked[0]]} and {name!r} is {types[name]}: their batch sizes differ"
+            )
+    return baked
+
+
+def dynamic_axes(network: Network) -> dict[str, list[int]]:
+    """The axes of each input whose extents are expected to change."""
+    return {
+        name: [
+            axis for axis, n in enumerate(port.shape) if isinstance(n, str) or (axis, n) == (0, 1)
+        ]
+        if port.shape is not None
+        else [0]
+        for name, port in network.inputs.items()
+    }

@@ -1,0 +1,213 @@
+"""Resolves a graph's nodes against the registry, inlining local functions as it goes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorSetIdProto
+
+from onnxgrad.errors import ModelError, UnsupportedError
+from onnxgrad.names import listed
+from onnxgrad.onnx_io import registry
+from onnxgrad.onnx_io.network import Network, Node, Stored
+from onnxgrad.onnx_io.registry import canonical_domain
+
+MAX_NESTING = 64
+_LEGACY_ATTRIBUTE = "consumed_inputs"
+
+
+def flatten(model: ModelProto, stored: dict[int, Stored], network: Network) -> None:
+    """Fill in the network's nodes and constants. `stored` is by the id of each `TensorProto`."""
+    flattener = _Flattener(model, stored, network)
+    for tensor in model.graph.initializer:
+        if id(tensor) in stored:
+            flattener.add_constant(tensor.name, stored[id(tensor)]).is_initializer = True
+    if model.graph.sparse_initializer:
+        flattener.missing["sparse initializers"] += [
+            x.values.name for x in model.graph.sparse_initializer
+        ]
+    flattener.add_nodes(model.graph.node, _versions(model.opset_import), lambda name: name, {}, ())
+    if flattener.missing:
+        lines = [f"  {what}: {listed(nodes)}" for what, nodes in flattener.missing.items()]
+        raise UnsupportedError("\n".join(["the model needs ops that onnxgrad lacks:", *lines]))
+    network.nodes = _in_order(network)
+
+
+def _versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {canonical_domain(entry.domain): entry.version for entry in imports}
+
+
+@cache
+def _defaults(domain: str, name: str, opset: int) -> dict[str, Any]:
+    try:
+        attributes = onnx.defs.get_schema(name, opset, domain).attributes
+    except onnx.defs.SchemaError:
+        return {}
+    return {key: _plain(x.default_value) for key, x in attributes.items() if x.default_value.type}
+
+
+def _plain(attribute: AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+class _Flattener:
+    def __init__(self, model: ModelProto, stored: dict[int, Stored], network: Network) -> None:
+        self.stored, self.network = stored, network
+        self.functions = {(x.domain, x.name, x.overload): x for x in model.functions}
+        self.missing: dict[str, list[str]] = defaultdict(list)
+
+    def add_constant(self, name: str, tensor: Stored) -> Stored:
+        tensor.name = tensor.name or name
+        self.network.constants[name] = tensor
+        return tensor
+
+    def add_nodes(
+        self,
+        nodes: Iterable[NodeProto],
+        opsets: dict[str, int],
+        rename: Callable[[str], str],
+        passed: dict[str, Any],
+        callers: tuple[str, ...],
+    ) -> None:
+        for node in nodes:
+            inputs, outputs = (
+                [x and rename(x) for x in names] for names in (node.input, node.output)
+            )
+            name = "/".join(
+                (*callers[-1:], node.name or next(filter(None, node.output), node.op_type))
+            )
+            attributes = self._attributes(node.attribute, passed)
+            domain = canonical_domain(node.domain)
+            if function := self.functions.get((node.domain, node.op_type, node.overload)):
+                self._inline(function, inputs, outputs, attributes, opsets, (*callers, name))
+            elif (domain, node.op_type) == ("", "Constant") and outputs:
+                self._add_constant_node(name, outputs[0], attributes)
+            elif domain not in opsets:
+                raise ModelError(
+                    f"the node {name!r} is of the domain {domain!r}, which has no opset"
+                )
+            else:
+                self._add_op(node, name, opsets[domain], inputs, outputs, attributes)
+                for subgraph in attributes.values():  # So that one error lists what they lack too.
+                    if isinstance(subgraph, onnx.GraphProto):
+                        self.add_nodes(subgraph.node, opsets, rename, passed, callers)
+
+    def _attributes(
+        self, given: Iterable[AttributeProto], passed: dict[str, Any]
+    ) -> dict[str, Any]:
+        attributes = {}
+        for attribute in given:
+            if attribute.ref_attr_name:
+                if attribute.ref_attr_name in passed:
+                    attributes[attribute.name] = passed[attribute.ref_attr_name]
+            elif attribute.HasField("t"):
+                attributes[attribute.name] = self.stored.get(id(attribute.t))
+            elif attribute.name != _LEGACY_ATTRIBUTE:
+                attributes[attribute.name] = _plain(attribute)
+        return attributes
+
+    def _add_constant_node(self, name: str, output: str, attributes: dict[str, Any]) -> None:
+        match list(attributes.items()):
+            case [("value", Stored() as tensor)]:
+                self.add_constant(output, tensor)
+            case [("value_float" | "value_floats" | "value_int" | "value_ints" as kind, numbers)]:
+                array = np.array(numbers, np.float32 if "float" in kind else np.int64)
+                self.add_constant(output, Stored(array, array.dtype, is_buffer=True))
+            case _:
+                self.missing["Constant of strings or of a sparse tensor"].append(name)
+
+    def _add_op(
+        self,
+        node: NodeProto,
+        name: str,
+        opset: int,
+        inputs: list[str],
+        outputs: list[str],
+        attributes: dict[str, Any],
+    ) -> None:
+        domain = canonical_domain(node.domain)
+        label = f"{domain}.{node.op_type}" if domain else node.op_type
+        definition = registry.find(domain, node.op_type, opset)
+        if definition is None:
+            self.missing[f"{label} (opset {opset})"].append(name)
+            return
+        taken = definition.signature.parameters
+        takes_any = any(x.kind is x.VAR_KEYWORD for x in taken.values())
+        defaults = _defaults(domain, node.op_type, opset)
+        for key, value in attributes.items():
+            if key not in taken and not takes_any and value != defaults.get(key):
+                self.missing[f"{label} with the attribute {key}"].append(name)
+        inputs, outputs = _trimmed(inputs), _trimmed(outputs)
+        keywords = {
+            key: value.array if isinstance(value, Stored) else value
+            for key, value in (defaults | attributes).items()
+            if key in taken or takes_any
+        }
+        keywords |= {"outputs": len(outputs)} if "outputs" in taken else {}
+        origin = f"the {label} node {name!r}"
+        try:
+            definition.signature.bind(*inputs, **keywords)
+        except TypeError as error:
+            raise ModelError(f"{origin} has the wrong inputs or attributes: {error}") from None
+        self.network.nodes.append(Node(node.op_type, origin, definition, inputs, outputs, keywords))
+
+    def _inline(
+        self,
+        function: FunctionProto,
+        inputs: list[str],
+        outputs: list[str],
+        attributes: dict[str, Any],
+        opsets: dict[str, int],
+        callers: tuple[str, ...],
+    ) -> None:
+        if len(callers) > MAX_NESTING:
+            raise ModelError(f"the function {function.name!r} calls itself, or is nested too deep")
+        names = dict.fromkeys(function.input, "") | dict(zip(function.input, inputs, strict=False))
+        scope = f"{function.name}:{next(filter(None, outputs), '')}"
+
+        def rename(name: str) -> str:
+            return names.get(name, f"{scope}/{name}")
+
+        passed = self._attributes(function.attribute_proto, {}) | attributes
+        opsets = opsets | _versions(function.opset_import)
+        self.add_nodes(function.node, opsets, rename, passed, callers)
+        for inner, outer in zip(function.output, outputs, strict=False):
+            copy = NodeProto(op_type="Identity")
+            self._add_op(copy, callers[-1], 1, [rename(inner)], [outer], {})
+
+
+def _trimmed(names: list[str]) -> list[str]:
+    while names and not names[-1]:
+        names = names[:-1]
+    return names
+
+
+def _in_order(network: Network) -> list[Node]:
+    """The nodes in the file's order, except that each waits for its inputs: not all tools sort."""
+    defined = {"", *network.inputs, *network.constants}
+    waiting: dict[str, list[Node]] = defaultdict(list)
+    ordered = []
+    for first in network.nodes:
+        pending = [first]
+        while pending:
+            node = pending.pop()
+            if absent := next((name for name in node.inputs if name not in defined), None):
+                waiting[absent].append(node)
+                continue
+            ordered.append(node)
+            for name in filter(None, node.outputs):
+                if name in defined:
+                    raise ModelError(f"{node.origin} makes {name!r}, which already exists")
+                defined.add(name)
+                pending += waiting.pop(name, [])
+    for name, (node, *_) in waiting.items():
+        raise ModelError(f"{node.origin} needs {name!r}, which nothing makes, or only a cycle")
+    if absent := next((name for name in network.outputs if name not in defined), None):
+        raise ModelError(f"nothing in the model makes its output {absent!r}")
+    return ordered

@@ -1,0 +1,79 @@
+"""A loaded file: a flat list of nodes, and its tensors apart from the rest of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxgrad.dtypes import Array, DType
+from onnxgrad.onnx_io.registry import Definition
+from onnxgrad.ops import Parameter
+
+
+class Statistic(Parameter):
+    """A running mean or variance: training changes it, but not by its gradient."""
+
+    __slots__ = ()
+
+    @property
+    def trains(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as declared. An axis is an extent, or a name if it may be any."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        axes = "..." if self.shape is None else ", ".join(map(str, self.shape))
+        return f"{self.dtype}[{axes}]"
+
+
+@dataclass(eq=False)
+class Stored:
+    """A tensor of the file."""
+
+    contents: Array | Parameter
+    dtype: DType  #: In the file.
+    external: bool = False
+    name: str = ""
+    is_initializer: bool = False
+    is_buffer: bool = False  #: The exporter says that it is no weight.
+
+    @property
+    def array(self) -> Array:
+        return self.contents.storage if isinstance(self.contents, Parameter) else self.contents
+
+
+@dataclass(frozen=True)
+class Node:
+    op_type: str
+    origin: str
+    definition: Definition
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+@dataclass
+class Network:
+    #: The file without the contents of its tensors, which are in `tensors` in the same order.
+    skeleton: bytes = b""
+    tensors: list[Stored] = field(default_factory=list)
+    #: The file that it came from, then its external data.
+    paths: list[Path] = field(default_factory=list)
+
+    nodes: list[Node] = field(default_factory=list)  #: With local functions inlined.
+    constants: dict[str, Stored] = field(default_factory=dict)
+    inputs: dict[str, Port] = field(default_factory=dict)  #: Those in `constants` are optional.
+    outputs: dict[str, Port] = field(default_factory=dict)
+
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    frozen: dict[str, str] = field(
+        default_factory=dict
+    )  #: Why each other float tensor is no weight.

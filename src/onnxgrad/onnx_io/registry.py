@@ -1,0 +1,56 @@
+"""The ONNX ops that onnxgrad has, by domain, name and first opset."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+ALL_INPUTS = range(1 << 31)
+
+
+@dataclass(frozen=True)
+class Definition:
+    function: Callable[..., Any]
+    since: int
+    fixed: Collection[int]
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+
+REGISTRY: dict[tuple[str, str], dict[int, Definition]] = defaultdict(dict)
+
+
+def onnx_op(
+    name: str, since: int = 1, domain: str = "", fixed: Collection[int] = ()
+) -> Callable[[F], F]:
+    """Register a function from tensors to a tensor, or to a list of them, as an ONNX op.
+
+    It gets the node's inputs by position (None for an omitted one) and its attributes by name, with
+    the schema's defaults. So a parameter can serve as an attribute in old opsets and an input in new
+    ones. A parameter called `outputs` gets the number of outputs that the node names. The newest
+    `since` that is not above the file's opset wins.
+
+    `fixed` lists the inputs that are settings rather than weights: nothing trains through them.
+    """
+
+    def register(function: F) -> F:
+        REGISTRY[canonical_domain(domain), name][since] = Definition(function, since, fixed)
+        return function
+
+    return register
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def find(domain: str, name: str, opset: int) -> Definition | None:
+    versions = REGISTRY.get((domain, name), {})
+    return versions.get(max((since for since in versions if since <= opset), default=-1))

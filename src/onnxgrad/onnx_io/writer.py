@@ -1,0 +1,106 @@
+"""Saves a network as the file that it came from, with the present weights."""
+
+from __future__ import annotations
+
+import itertools
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from onnxgrad.dtypes import HALVES, Array
+from onnxgrad.errors import NonFiniteError
+from onnxgrad.files import replacing
+from onnxgrad.onnx_io import protos
+from onnxgrad.onnx_io.network import Network, Stored
+from onnxgrad.onnx_io.registry import canonical_domain
+
+#: Protocol buffers end at 2 GiB. Past that, the tensors from `SMALL_TENSOR` bytes up go outside.
+PROTO_LIMIT = 2**31 - 2**24
+SMALL_TENSOR = 1024
+_PAGE = 4096
+
+
+def write_network(network: Network, path: Path, keep_dropout: bool) -> None:
+    model = ModelProto.FromString(network.skeleton)
+    sizes = [stored.array.size * stored.dtype.itemsize for stored in network.tensors]
+    too_large = len(network.skeleton) + sum(sizes) > PROTO_LIMIT
+    outside = [
+        stored.external or (too_large and size >= SMALL_TENSOR)
+        for stored, size in zip(network.tensors, sizes, strict=True)
+    ]
+    data_path = _data_path(network, path)
+    # Both files are written in full before either takes the place of an old one.
+    with ExitStack() as files:
+        file = files.enter_context(replacing(path))
+        data = files.enter_context(replacing(data_path)) if any(outside) else None
+        for tensor, stored, is_outside in zip(
+            protos.tensors(model), network.tensors, outside, strict=True
+        ):
+            if data and is_outside:
+                _append(tensor, _in_file_type(stored), data, data_path.name)
+            else:
+                tensor.raw_data = _in_file_type(stored).tobytes()
+        _set_inference_mode(model, keep_dropout)
+        file.write(model.SerializeToString())
+        file.flush()
+
+
+def _data_path(network: Network, path: Path) -> Path:
+    """`b.onnx.data` for `b.onnx`, unless the file that was loaded keeps its own data there."""
+    is_source = bool(network.paths) and path.resolve() == network.paths[0].resolve()
+    taken = [] if is_source else network.paths[1:]
+    names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
+    return next(path.parent / name for name in names if (path.parent / name).resolve() not in taken)
+
+
+def _in_file_type(stored: Stored) -> Array:
+    with np.errstate(over="ignore"):
+        array = stored.array.astype(stored.dtype, copy=False)
+    if stored.dtype in HALVES and (np.isinf(array) & np.isfinite(stored.array)).any():
+        raise NonFiniteError(f"{stored.name!r} has grown beyond the range of {stored.dtype}")
+    return array
+
+
+def _append(tensor: TensorProto, array: Array, data: BinaryIO, location: str) -> None:
+    if array.nbytes >= _PAGE:
+        data.write(bytes(-data.tell() % _PAGE))  # So that runtimes can map it.
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", data.tell()), ("length", array.nbytes)):
+        tensor.external_data.add(key=key, value=str(value))
+    data.write(array.reshape(-1).view(np.uint8).data)
+
+
+def _set_inference_mode(model: ModelProto, keep_dropout: bool) -> None:
+    opset = max(
+        (x.version for x in model.opset_import if not canonical_domain(x.domain)), default=7
+    )
+    fed = {x.name for x in model.graph.input} - {x.name for x in model.graph.initializer}
+    for body in protos.bodies(model):
+        used = {name for node in body.node for name in node.input}
+        used |= {x.name for x in body.output} if isinstance(body, GraphProto) else set(body.output)
+        for place, node in reversed(list(enumerate(body.node))):
+            is_dropout = node.op_type == "Dropout" and not keep_dropout
+            is_norm = node.op_type == "BatchNormalization"
+            if canonical_domain(node.domain) or not (is_dropout or is_norm):
+                continue
+            if opset < 7:
+                _set_attribute(node, "is_test", 1)
+            if is_dropout and fed.isdisjoint(
+                node.input[2:]
+            ):  # A mode that is fed stays the caller's.
+                del node.input[2:]
+            elif is_norm and (len(node.output) > 1 or opset >= 14):
+                for name, source in zip(node.output[1:], [*node.input[3:]] * 2, strict=False):
+                    if name and name in used:
+                        body.node.insert(place + 1, helper.make_node("Identity", [source], [name]))
+                del node.output[1:]
+                if any(attribute.name == "training_mode" for attribute in node.attribute):
+                    _set_attribute(node, "training_mode", 0)
+
+
+def _set_attribute(node: NodeProto, name: str, value: int) -> None:
+    found = [attribute for attribute in node.attribute if attribute.name == name]
+    (found[0] if found else node.attribute.add()).CopyFrom(helper.make_attribute(name, value))

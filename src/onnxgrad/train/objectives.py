@@ -1,0 +1,121 @@
+"""What a trainer minimises, from the three ways in which a user can say it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from onnxgrad import ops
+from onnxgrad.dtypes import FLOATS
+from onnxgrad.errors import ArgumentError, InputError, ShapeError
+from onnxgrad.ir import Extent
+from onnxgrad.model import Model
+from onnxgrad.names import listed, near
+from onnxgrad.onnx_io import feeds
+from onnxgrad.ops import Tensor
+
+Batch: TypeAlias = Mapping[str, Tensor]
+
+
+class Measured(NamedTuple):
+    loss: Tensor
+    count: Extent  #: The targets that the loss is the mean of.
+    metrics: dict[str, Tensor]  #: Means over the same targets.
+
+
+Objective: TypeAlias = Callable[[Batch], Measured]
+
+
+class Named(Mapping[str, Tensor]):
+    """What a loss function receives: the batch's entries and the model's named tensors."""
+
+    def __init__(self, model: Model, batch: Batch) -> None:
+        feeds.check_names(model.network, batch, allow_others=True)
+        self.others = {name: x for name, x in batch.items() if name not in model.network.inputs}
+        self.tensors = model.tensors(
+            {name: batch[name] for name in batch if name not in self.others}
+        )
+        self._all = self.tensors | self.others
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name in self.others and name in self.tensors:
+            raise InputError(f"{name!r} is both in the batch and in the model: rename the batch's")
+        if name not in self._all:
+            raise InputError(
+                f"{name!r} is neither in the batch nor in the model; {near(name, self._all)}"
+            )
+        return self._all[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._all
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+
+def _target(named: Named, loss: str) -> Tensor:
+    if len(named.others) != 1:
+        raise InputError(
+            f"the loss {loss!r} needs exactly one entry of the batch that is not a model input, "
+            f"as its target; the batch has {listed(named.others)}"
+        )
+    return next(iter(named.others.values()))
+
+
+def _logits_name(model: Model) -> str:
+    """The first output; or, if the model ends in Softmax, what goes into that."""
+    makers = {name: node for node in model.network.nodes for name in node.outputs}
+    first = name = next(iter(model.outputs))
+    while name in makers and makers[name].op_type == "Identity":
+        name = makers[name].inputs[0]
+    return makers[name].inputs[0] if name in makers and makers[name].op_type == "Softmax" else first
+
+
+def _cross_entropy(model: Model, batch: Batch) -> Measured:
+    named = Named(model, batch)
+    logits, labels = named.tensors[_logits_name(model)], _target(named, "cross_entropy")
+    loss = ops.cross_entropy(logits, labels)
+    right = logits.argmax(ops.class_axis(logits, labels)) == labels
+    return Measured(loss, labels.size, {"accuracy": right.astype("float64").mean()})
+
+
+def _mse(model: Model, batch: Batch) -> Measured:
+    named = Named(model, batch)
+    target = _target(named, "mse")
+    return Measured(ops.mse(named.tensors[next(iter(model.outputs))], target), target.size, {})
+
+
+LOSSES = {"cross_entropy": _cross_entropy, "mse": _mse}
+
+
+def _custom(function: Callable[[Batch], Any], batch: Batch) -> Measured:
+    loss = function(batch)
+    if not isinstance(loss, Tensor) or loss.dtype not in FLOATS or loss.size != 1:
+        shown = loss.type if isinstance(loss, Tensor) else type(loss).__name__
+        raise ShapeError(f"a loss is a tensor of one float, not {shown}; take its mean")
+    examples = next((x.shape[0] for x in batch.values() if x.shape), 1)
+    return Measured(loss.reshape(()), examples, {})
+
+
+def make_objective(
+    model: Model,
+    loss: str | Callable[[Batch], Any] | None,
+    objective: Callable[[Model, Batch], Any] | None,
+) -> Objective:
+    if objective is not None:
+        if loss is not None:
+            raise ArgumentError("give a loss or an objective, not both")
+        return partial(_custom, partial(objective, model))
+    if callable(loss):
+        return partial(_custom, lambda batch: loss(Named(model, batch)))
+    name = "cross_entropy" if loss is None else loss
+    if name not in LOSSES:
+        raise ArgumentError(f"there is no loss {name!r}; {near(name, LOSSES)}, or give a function")
+    return partial(LOSSES[name], model)
