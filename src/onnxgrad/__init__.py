@@ -96,12 +96,14 @@ from onnxgrad.ops import reduce_max as max
 from onnxgrad.ops import reduce_min as min
 from onnxgrad.ops import reduce_prod as prod
 from onnxgrad.ops import reduce_sum as sum
+from onnxgrad.runtime import Engine
 from onnxgrad.train import Trainer
 from onnxgrad.transforms import grad, jit, scan, value_and_grad, vmap
 
 __all__ = [
     "ArgumentError",
     "DTypeError",
+    "Engine",
     "Error",
     "FileError",
     "InputError",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -25,14 +25,23 @@ _COTANGENT = "\0d"
 
 
 def load(
-    source: Any, device: str = "cpu", precision: str = "float32", threads: int | None = None
+    source: Any,
+    device: str = "cpu",
+    precision: str = "float32",
+    threads: int | None = None,
+    *,
+    disable: Iterable[str] = (),
+    debug: bool = False,
 ) -> Model:
-    """Load an ONNX model from a path, bytes or a `ModelProto`."""
+    """Load an ONNX model from a path, bytes or a `ModelProto`.
+
+    `disable` and `debug` are as for `Engine`.
+    """
     if device != "cpu":
         raise UnsupportedError(f"the only device is 'cpu', not {device!r}")
     if precision != "float32":
         raise UnsupportedError(f"the only precision is 'float32', not {precision!r}")
-    engine = Engine(threads)
+    engine = Engine(threads, disable=disable, debug=debug)
     return Model(onnx_io.read_network(source), engine)
 
 

@@ -3,7 +3,6 @@
 from onnxgrad.ir.extent import Binding, Dim, Extent, Scope, hint, resolve, same
 from onnxgrad.ir.graph import Graph, Input, close, replay, topological
 from onnxgrad.ir.interpreter import interpret
-from onnxgrad.ir.printer import to_dot, to_text
 from onnxgrad.ir.rewrite import Rule, map_body, rebuild, rewrite
 from onnxgrad.ir.types import Shape, TensorType
 from onnxgrad.ir.value import MultiOp, Op, Result, Value, located, next_serial
@@ -34,8 +33,6 @@ __all__ = [
     "resolve",
     "rewrite",
     "same",
-    "to_dot",
-    "to_text",
     "topological",
     "verify",
 ]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from onnxgrad.ir.extent import Binding
+from onnxgrad.ir.printer import to_dot, to_text
 from onnxgrad.ir.types import TensorType
 from onnxgrad.ir.value import Op, Value
 
@@ -79,6 +80,13 @@ class Graph:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Graph) and self._structure == other._structure)
+
+    def __str__(self) -> str:
+        return to_text(self)
+
+    def to_dot(self) -> str:
+        """Graphviz source."""
+        return to_dot(self)
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} nodes>"

@@ -1,10 +1,17 @@
 """Graphs as text and as Graphviz source."""
 
-import json
-import textwrap
+from __future__ import annotations
 
-from onnxgrad.ir.graph import Graph
+import textwrap
+from typing import TYPE_CHECKING
+
 from onnxgrad.ir.value import MultiOp, Value
+
+if TYPE_CHECKING:
+    from onnxgrad.ir.graph import Graph
+
+#: So that a name from a model stays text.
+_DOT_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "&": "&amp;"})
 
 
 def _names(graph: Graph) -> dict[Value, str]:
@@ -19,7 +26,7 @@ def to_text(graph: Graph) -> str:
         operands = "".join(f" {names[x]}" for x in value.inputs)
         op = repr(value.op).removesuffix("()")
         lines.append(f"  {names[value]}{typed} = {op}{operands}  # {value.origin}")
-        if isinstance(body := getattr(value.op, "body", None), Graph):
+        if body := getattr(value.op, "body", None):
             lines.append(textwrap.indent(to_text(body), "    "))
     lines.append("  return " + ", ".join(names[x] for x in graph.outputs))
     return "\n".join(lines)
@@ -29,9 +36,11 @@ def to_dot(graph: Graph) -> str:
     names = _names(graph)
     lines = ["digraph {", "  node [shape=box];"]
     for value, name in names.items():
-        # JSON escapes quotes, backslashes and newlines as Graphviz does, so names stay text.
-        text = f"{type(value.op).__name__} {value.type!r}\n{value.origin}"
+        inside = getattr(getattr(value.op, "body", None), "nodes", ())
+        ops = " ".join(type(x.op).__name__ for x in (value, *inside))
+        typed = "" if isinstance(value.op, MultiOp) else f" {value.type!r}"
+        text = f"{ops}{typed}\n{value.origin}".translate(_DOT_ESCAPES)
         border = ", peripheries=2" if value in graph.outputs else ""
-        lines.append(f'  "{name}" [label={json.dumps(text, ensure_ascii=False)}{border}];')
+        lines.append(f'  "{name}" [label="{text}"{border}];')
         lines += [f'  "{names[x]}" -> "{name}";' for x in value.inputs]
     return "\n".join([*lines, "}"])

@@ -74,6 +74,11 @@ class Program:
         return stages
 
     @cached_property
+    def reads(self) -> int:
+        """How many operands are read. They come before those that are stored."""
+        return sum(isinstance(step, Read) for step in self.steps)
+
+    @cached_property
     def reductions(self) -> list[int]:
         return [number for number, step in enumerate(self.steps) if isinstance(step, Combine)]
 

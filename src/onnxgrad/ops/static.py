@@ -66,6 +66,10 @@ def _tidy(result: Any, value: Value) -> Array:
     return array.astype(value.type.dtype, copy=False)
 
 
+def _is_symbolic(operand: Any) -> bool:
+    return isinstance(operand, np.ndarray) and operand.dtype.hasobject
+
+
 def _evaluate(value: Value, operands: list[Any]) -> Any:
     integral = value.type.dtype in INTEGERS or value.type.dtype == BOOL
     match value.op:
@@ -73,7 +77,7 @@ def _evaluate(value: Value, operands: list[Any]) -> Any:
             return np.array(items, object)
         case Literal(number) if value.type.dtype in INTEGERS:
             return np.array(number, object)
-        case op if integral and any(getattr(x, "dtype", None) == object for x in operands):
+        case op if integral and any(map(_is_symbolic, operands)):
             if isinstance(op, Cast) and op.dtype in INTEGERS:
                 return operands[0]
             if isinstance(op, Div) and all((x >= 0).all() for x in operands):

@@ -20,6 +20,7 @@ from onnxgrad.ops import (
     Reshape,
     Slice,
     Transpose,
+    View,
 )
 from onnxgrad.ops.views import inverse, permuted
 from onnxgrad.passes import simplify
@@ -43,16 +44,28 @@ def draw_masks_in_place(value: Value) -> Value | None:
     return None
 
 
+def _seniority(value: Value) -> tuple[bool, int]:
+    """Settles ties between layouts, the same way however the operands are turned."""
+    while isinstance(value.op, View):
+        value = value.inputs[0]
+    return not value.inputs, value.serial
+
+
 def sink_transposes(value: Value) -> Value | None:
-    """f(transpose(x)) == transpose(f(x)), where at least half of the operands gain by it."""
+    """f(transpose(x)) == transpose(f(x)): f is computed in the layout that most operands have."""
     op = value.op
     if not isinstance(op, Elementwise | Reduce | Pad | Concat) or isinstance(op, Keep):
         return None
-    stored = [x for x in value.inputs if not isinstance(x.op, Broadcast | Keep)]
-    votes = Counter(x.op for x in stored if isinstance(x.op, Transpose))
-    if not votes or 2 * max(votes.values()) < len(stored):
+    if not any(isinstance(x.op, Transpose) for x in value.inputs):
         return None
-    transpose = votes.most_common(1)[0][0]
+    stored = sorted(
+        (x for x in value.inputs if not isinstance(x.op, Broadcast | Keep)), key=_seniority
+    )
+    [(transpose, _)] = Counter(
+        x.op if isinstance(x.op, Transpose) else None for x in stored
+    ).most_common(1)
+    if transpose is None:
+        return None
     perm, back = transpose.perm, inverse(transpose.perm)
     match op:
         case Reduce(axes):

@@ -1,10 +1,12 @@
 """The passes, in order."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph, Rule, rewrite
+from onnxgrad.names import listed
 from onnxgrad.passes import expand
 from onnxgrad.passes.fuse import fuse
 from onnxgrad.passes.layout import choose_layouts
@@ -45,3 +47,12 @@ def stages(graph: Graph, disabled: Collection[str] = ()) -> Iterator[tuple[str, 
     for step in PASSES:
         graph = (step.instead if step.instead and step.name in disabled else step.run)(graph)
         yield step.name, graph
+
+
+def optional_passes(names: Iterable[str]) -> frozenset[str]:
+    """`names`, if each is a pass that can be switched off."""
+    chosen = frozenset([names] if isinstance(names, str) else names)
+    optional = [step.name for step in PASSES if step.instead]
+    if unknown := chosen.difference(optional):
+        raise ArgumentError(f"{listed(unknown)} cannot be switched off, unlike {listed(optional)}")
+    return chosen

@@ -87,13 +87,8 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
     """The nest, followed by the nests that add up its parts if it was split."""
     if any(extent == 0 for axis, extent in enumerate(nest.domain) if axis not in nest.serial):
         return []
-    if 0 in nest.domain:  # An empty operand has no element that is safe to load.
-        nest.operands = [
-            Region.filled(np.zeros((), x.dtype), x.shape)
-            if x.size == 0 and n < nest.program.stores[0].operand
-            else x
-            for n, x in enumerate(nest.operands)
-        ]
+    if 0 in nest.domain and not _drop_empty_work(nest):
+        return []
     loops = _choose_loops(nest, machine.target)
     span = _part_span(loops) if nest.program.can_split else None
     if span is None:
@@ -114,6 +109,16 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
     first.arguments.update(part_strides)
     first.overwrites.clear()
     return [first, *following]
+
+
+def _drop_empty_work(nest: Nest) -> bool:
+    """Leave only the stores of empty reductions, if there are any, and nothing that loads."""
+    stores = tuple(store for store in nest.program.stores if not store.inner)
+    nest.program = Program(nest.program.steps, stores)
+    for number, region in enumerate(nest.operands[: nest.program.reads]):
+        if region.size == 0:
+            nest.operands[number] = Region.filled(np.zeros((), region.dtype), region.shape)
+    return bool(stores)
 
 
 def _choose_loops(nest: Nest, target: Target) -> Loops:
@@ -181,7 +186,7 @@ def bind_nest(nest: Nest, loops: Loops, target: Target, is_epilogue: bool = Fals
     kernel = LoopNest(
         program, accesses, len(loops.rows), len(loops.inner), loops.lanes_inner, unroll, is_epilogue
     )
-    stored = program.stores[0].operand
+    stored = program.reads
     launch = Launch(kernel, {}, reads=operands[:stored], writes=operands[stored:])
     named = [(f"row{n}", axis) for n, axis in enumerate(loops.rows)]
     named += [(f"inner{n}", axis) for n, axis in enumerate(loops.inner)]
@@ -206,7 +211,7 @@ def bind_nest(nest: Nest, loops: Loops, target: Target, is_epilogue: bool = Fals
 
 def _overwrites(nest: Nest, kernel: LoopNest) -> list[tuple[Buffer, Buffer]]:
     """Outputs may take the place of inputs that are read at the same index, and no later."""
-    steps, reads = nest.program.steps, nest.operands[: nest.program.stores[0].operand]
+    steps, reads = nest.program.steps, nest.operands[: nest.program.reads]
 
     def priority(store: Store) -> int:
         step = steps[store.step]
@@ -232,7 +237,8 @@ def _overwrites(nest: Nest, kernel: LoopNest) -> list[tuple[Buffer, Buffer]]:
 
 def _tiled(nest: Nest, loops: Loops, machine: Machine, part_span: int | None) -> Launch:
     launch = bind_nest(nest, loops, machine.target)
-    assert isinstance(kernel := launch.definition, LoopNest)
+    kernel = launch.definition
+    assert isinstance(kernel, LoopNest)
     width = machine.target.lanes(F32)
     block = width * max(kernel.unroll, 1)
     rows, inner = (math.prod(axis.extent for axis in axes) for axes in (loops.rows, loops.inner))

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
+from contextvars import ContextVar
+from functools import cache
+from typing import Self
 
 import numpy as np
 
 from onnxgrad.codegen import select_target
-from onnxgrad.dtypes import I64, U8, Array, DType
+from onnxgrad.dtypes import U8, Array, DType
 from onnxgrad.errors import ArgumentError, MemoryLimitError
-from onnxgrad.kernels import slots
 from onnxgrad.ops.parameter import aligned_empty
-from onnxgrad.plan import Plan
-from onnxgrad.runtime.workers import default_threads, team
+from onnxgrad.passes.pipeline import optional_passes
+from onnxgrad.runtime.workers import default_threads
 
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__
-_Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 #: Smaller results are not worth the time that it takes to align them.
 _ALIGN_FROM = 1 << 16
 
@@ -29,13 +30,34 @@ def address_of(array: Array) -> int:
 
 
 class Engine:
-    def __init__(self, threads: int | None = None, target: str | None = None) -> None:
+    """Lazy tensors that are read inside `with Engine(...):` are computed on it.
+
+    `disable` names passes to switch off. With `debug`, a NaN in a result raises an error that names
+    the first op to have made one.
+    """
+
+    def __init__(
+        self,
+        threads: int | None = None,
+        target: str | None = None,
+        disable: Iterable[str] = (),
+        debug: bool = False,
+    ) -> None:
         if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
             raise ArgumentError(f"threads is a positive integer or None, not {threads!r}")
         self.threads = default_threads() if threads is None else int(threads)
         self.target = select_target(target)
+        self.debug = debug
+        self.disabled = optional_passes(disable) | ({"fuse"} if debug else set())
         self.lock = threading.Lock()
         self.arena = np.empty(0, U8)
+
+    def __enter__(self) -> Self:
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _entered.set(_entered.get()[:-1])
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
         """Memory for the arena or for a result."""
@@ -55,48 +77,10 @@ class Engine:
         return address_of(self.arena)
 
 
-class Executable:
-    """A plan that is ready to run. Its last inputs may be bound once and for all."""
+_entered: ContextVar[tuple[Engine, ...]] = ContextVar("engines", default=())
+_default = cache(Engine)
 
-    def __init__(self, plan: Plan, engine: Engine, bound: Sequence[Array] = ()) -> None:
-        self._engine = engine
-        self._table = plan.encode()
-        self._bound = bound
-        self._arena_bytes, self._peak_bytes = plan.arena_bytes, plan.peak_bytes
-        self._outputs = [(y.shape, y.dtype, y.buffer.size) for y in plan.outputs]
-        self._first_output = slots.FIRST_FREE + len(plan.inputs)
-        self._threads = plan.threads if any(step.tiles > 1 for step in plan.steps) else 1
-        self.bases = np.zeros(plan.slots, I64)
-        self.bases[slots.SCRATCH_STRIDE] = plan.scratch_bytes
-        self.bases[self._first_output - len(bound) : self._first_output] = list(
-            map(address_of, bound)
-        )
-        self._words = self.bases.data
-        entries = self._table.entries
-        self._call = address_of(entries), address_of(self.bases), len(entries)
 
-    def __call__(
-        self, arrays: Sequence[Array], observer: Callable[[int], None] | None = None
-    ) -> list[Array]:
-        """Run on row-major arrays of the plan's types. `observer` is called after each launch."""
-        engine, words = self._engine, self._words
-        outputs = [engine.allocate(*output) for output in self._outputs]
-        callback = observer and _Observer(observer)
-        with engine.lock:
-            words[slots.ARENA] = arena = engine.reserve(self._peak_bytes)
-            words[slots.SCRATCH] = arena + self._arena_bytes
-            words[slots.FAULT] = 0
-            words[slots.OBSERVER] = (callback and ctypes.cast(callback, ctypes.c_void_p).value) or 0
-            for slot, array in enumerate(arrays, slots.FIRST_FREE):
-                words[slot] = address_of(array)
-            for slot, array in enumerate(outputs, self._first_output):
-                words[slot] = address_of(array)
-            if self._threads == 1:
-                team(1).run_alone(*self._call)
-            else:
-                team(self._threads).run(*self._call)
-            if words[slots.FAULT]:
-                check = self._table.checks[words[slots.FAULT] - 1]
-                error = check.op.failure(self.bases[slots.FAULT_VALUE :].view(check.dtype)[0])
-                raise type(error)(f"{error} (at {check.origin})")
-        return outputs
+def current_engine() -> Engine:
+    entered = _entered.get()
+    return entered[-1] if entered else _default()

@@ -10,11 +10,14 @@ import numpy as np
 from onnxgrad import ops
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.dtypes import Array
-from onnxgrad.ir import Input, Scope, TensorType
+from onnxgrad.ir import Graph, Input, Scope, TensorType
 from onnxgrad.ops import DataDependent, Parameter, Tensor, context
 from onnxgrad.plan import Plan
-from onnxgrad.runtime.engine import Engine, Executable
+from onnxgrad.runtime.debug import make_executable
+from onnxgrad.runtime.engine import Engine
+from onnxgrad.runtime.executable import Executable
 from onnxgrad.runtime.lazy import read
+from onnxgrad.runtime.profile import Profile, profile
 from onnxgrad.runtime.program import Program
 from onnxgrad.transforms import tree
 from onnxgrad.transforms.tracing import Specialisations, Traced, trace
@@ -31,6 +34,16 @@ class _Ready(NamedTuple):
     structure: tree.Structure
     keys: int
     written: tuple[Parameter, ...]
+
+    def run(self, arrays: Mapping[str, Array]) -> Any:
+        for parameter in self.written:
+            parameter.detach()
+        keys = [context.seed_bits(None) for _ in range(self.keys)]
+        return tree.unflatten(self.structure, self.executable([*arrays.values(), *keys]))
+
+
+def _is_row_major(x: Any) -> bool:
+    return type(x) is np.ndarray and x.flags.c_contiguous
 
 
 class Function:
@@ -51,30 +64,28 @@ class Function:
         engine: Engine,
         dynamic: Mapping[str, Collection[int]],
         conform: Callable[[Mapping[str, Any]], Mapping[str, Array]],
-        disabled: Collection[str] = (),
+        memory_limit: int | None = None,
     ) -> None:
         self._function = function
         self.engine = engine
         self._dynamic = dynamic
         self._conform = conform
-        self._disabled = disabled
+        self._memory_limit = memory_limit
         self._pinned: tuple[str, ...] = ()
         self._specialisations: Specialisations[Compiled] = Specialisations()
         self._ready: BoundedCache[Hashable, _Ready] = BoundedCache(64)
 
     def __call__(self, arrays: Mapping[str, Any]) -> Any:
         # Arrays that are just like some that have been conformed need no second look.
-        plain = type(arrays) is dict and all(
-            [type(x) is np.ndarray and x.flags.c_contiguous for x in arrays.values()]
-        )
+        plain = type(arrays) is dict and all(map(_is_row_major, arrays.values()))
         ready = self._ready.get(self._key(arrays)) if plain else None
         if ready is None:
             arrays = self._conform(arrays)
-            ready = self._ready.get(self._key(arrays)) or self._prepare(arrays)
-        for parameter in ready.written:
-            parameter.detach()
-        arguments = [*arrays.values(), *[context.seed_bits(None) for _ in range(ready.keys)]]
-        return tree.unflatten(ready.structure, ready.executable(arguments))
+            ready = self._ready.get(self._key(arrays))
+        if ready is None:
+            ready = self._prepare(arrays, self.plan(arrays))
+            self._ready.put(self._key(arrays), ready)
+        return ready.run(arrays)
 
     def _key(self, arrays: Mapping[str, Array]) -> Hashable:
         return *[(name, x.shape, x.dtype) for name, x in arrays.items()], *self._pins(arrays)
@@ -82,11 +93,21 @@ class Function:
     def _pins(self, arrays: Mapping[str, Array]) -> list[tuple[str, bytes]]:
         return [(name, arrays[name].tobytes()) for name in self._pinned if name in arrays]
 
-    def _prepare(self, arrays: Mapping[str, Array]) -> _Ready:
+    def _prepare(self, arrays: Mapping[str, Array], plan: Plan) -> _Ready:
         traced, _, bound = self.compiled(arrays)
-        executable = Executable(self.plan(arrays), self.engine, bound)
-        ready = _Ready(executable, traced.structure, len(traced.keys), traced.written)
-        return self._ready.put(self._key(arrays), ready)
+        executable = make_executable(plan, self.engine, bound)
+        return _Ready(executable, traced.structure, len(traced.keys), traced.written)
+
+    def profile(self, arrays: Mapping[str, Any], calls: int = 5) -> Profile:
+        """Make one call to warm up and `calls` more, and time each launch."""
+        arrays = self._conform(arrays)
+        plan = self.plan(arrays)
+        ready = self._prepare(arrays, plan)
+        return profile(plan, ready.executable, [lambda: ready.run(arrays)] * (1 + calls))
+
+    def graph(self, arrays: Mapping[str, Any], after: str | None = None) -> Graph:
+        """The graph as it was traced, or after the named pass."""
+        return self.compiled(self._conform(arrays)).program.after(after)
 
     def plan(self, arrays: Mapping[str, Any]) -> Plan:
         arrays = self._conform(arrays)
@@ -128,6 +149,6 @@ class Function:
             traced = trace(on_tensors, types, list(arrays))
         first = len(arrays) + len(traced.keys)
         places = {parameter: place for place, parameter in enumerate(traced.parameters, first)}
-        program = Program(traced.graph, [places[x] for x in traced.written], self._disabled)
+        program = Program(traced.graph, [places[x] for x in traced.written], self.engine.disabled)
         captured = [np.array(read(value)) for value in traced.captured]
         return Compiled(traced, program, [*(x.storage for x in traced.parameters), *captured])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,14 @@ from onnxgrad.dtypes import Array
 from onnxgrad.errors import TraceError
 from onnxgrad.ir import Graph, Input, MultiOp, Result, Value, close, topological
 from onnxgrad.ops import Bundle, Call, Constant, Tensor, context
-from onnxgrad.runtime.engine import Engine, Executable
+from onnxgrad.runtime.debug import make_executable
+from onnxgrad.runtime.engine import current_engine
+from onnxgrad.runtime.executable import Executable
 from onnxgrad.runtime.program import Program
 
 #: By structure, so that a loop which builds the same graph again and again compiles it once.
-_programs: BoundedCache[Graph, Program] = BoundedCache(128)
+_programs: BoundedCache[tuple[Graph, frozenset[str]], Program] = BoundedCache(128)
 _executables: BoundedCache[tuple[Any, ...], Executable] = BoundedCache(256)
-
-default_engine = cache(Engine)
 
 
 def read(value: Value) -> Array:
@@ -62,11 +61,13 @@ def _compute(values: Sequence[Value]) -> None:
 
 
 def _run(graph: Graph, arrays: list[Array]) -> list[Array]:
-    engine, shapes = default_engine(), tuple([array.shape for array in arrays])
-    program = _programs.get_or_make(graph, lambda: Program(graph))
+    engine, shapes = current_engine(), tuple([array.shape for array in arrays])
+    program = _programs.get_or_make(
+        (graph, engine.disabled), lambda: Program(graph, (), engine.disabled)
+    )
     key = (program, shapes, engine)
     executable = _executables.get_or_make(
-        key, lambda: Executable(program.plan(shapes, engine), engine)
+        key, lambda: make_executable(program.plan(shapes, engine), engine)
     )
     return executable(arrays)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
+from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph
 from onnxgrad.ops.control import binding_for
-from onnxgrad.passes.pipeline import stages
+from onnxgrad.passes.pipeline import PASSES, stages
 from onnxgrad.plan import Plan, make_plan
 from onnxgrad.runtime.engine import Engine
 
@@ -26,6 +27,14 @@ class Program:
     def fused(self) -> Graph:
         *_, (_, graph) = stages(self.graph, self._disabled)
         return graph
+
+    def after(self, name: str | None) -> Graph:
+        names = [step.name for step in PASSES]
+        if name is not None and name not in names:
+            raise ArgumentError(f"there is no pass {name!r}; the passes are {', '.join(names)}")
+        return next(
+            (g for step, g in stages(self.graph, self._disabled) if step == name), self.graph
+        )
 
     def plan(self, shapes: Sequence[Sequence[int]], engine: Engine) -> Plan:
         """`shapes` are those of the first inputs. The others have no symbolic extent."""

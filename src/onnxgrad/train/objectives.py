@@ -51,7 +51,7 @@ class Named(Mapping[str, Tensor]):
         return name in self._all
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self[name] if name in self._all else default
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._all)

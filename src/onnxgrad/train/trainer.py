@@ -13,6 +13,7 @@ from onnxgrad import ops
 from onnxgrad.data.arrays import Examples, check_count
 from onnxgrad.dtypes import F32, F64, Array
 from onnxgrad.errors import ArgumentError
+from onnxgrad.ir import Graph
 from onnxgrad.model import Model
 from onnxgrad.names import matching
 from onnxgrad.onnx_io import feeds
@@ -21,6 +22,7 @@ from onnxgrad.optim import AdamW, Optimizer
 from onnxgrad.optim.base import check_range
 from onnxgrad.plan import Plan
 from onnxgrad.runtime import Function
+from onnxgrad.runtime.profile import Profile
 from onnxgrad.train.objectives import Batch, make_objective
 from onnxgrad.train.progress import Progress
 from onnxgrad.train.step import Step
@@ -47,6 +49,7 @@ class Trainer:
         seed: int | None = 0,
         clip_norm: float | None = None,
         accumulate: int = 1,
+        memory_limit: int | None = None,
         *,
         objective: Callable[[Model, Batch], Any] | None = None,
         batch_norm: str | None = None,
@@ -60,6 +63,7 @@ class Trainer:
         if batch_norm not in (None, "update", "frozen"):
             raise ArgumentError(f"batch_norm is 'update', 'frozen' or None, not {batch_norm!r}")
         check_count("accumulate", accumulate)
+        limit = None if memory_limit is None else int(check_range("memory_limit", memory_limit))
         self.model = model
         self.optimizer = optimizer or AdamW()
         chosen = set(model.parameters) if train is None else matching(train, model.parameters)
@@ -83,8 +87,8 @@ class Trainer:
             dynamic=feeds.dynamic_axes(model.network),
             conform=partial(_conformed, model),
         )
-        self._update = compile(partial(step, updates=True))
-        self._add_up = compile(partial(step, updates=False))
+        self._update = compile(partial(step, updates=True), memory_limit=limit)
+        self._add_up = compile(partial(step, updates=False), memory_limit=limit)
         self._measure = compile(partial(_measure, step))
 
     def step(self, batch: Mapping[str, Any]) -> float:
@@ -98,6 +102,16 @@ class Trainer:
     def plan(self, batch: Mapping[str, Any]) -> Plan:
         """What a step on such a batch launches, and the memory that it takes. Nothing is run."""
         return self._update.plan(batch)
+
+    def graph(self, batch: Mapping[str, Any], after: str | None = None) -> Graph:
+        """A step's graph as it was traced, or after the named pass."""
+        return self._update.graph(batch, after)
+
+    def profile(self, batch: Mapping[str, Any], steps: int = 5) -> Profile:
+        """Take `steps` + 1 real steps on `batch`, and time each launch."""
+        check_count("steps", steps)
+        self.optimizer.refresh()
+        return self._update.profile(batch, steps)
 
     def fit(
         self,

@@ -25,6 +25,7 @@ from onnxgrad.ir import (
 from onnxgrad.ops import Composite, Constant, Scan, Tensor, TensorOp, Watch, context
 from onnxgrad.ops.base import Gradients
 from onnxgrad.passes import expand, recognise, simplify
+from onnxgrad.passes.patterns import number_of
 
 
 def backward(
@@ -54,9 +55,11 @@ def _prepare(outputs: list[Value], wrt: list[Value]) -> list[Value]:
     since = min(x.serial for x in wrt)
     # Outside a trace a constant is data, which must not be folded into the graph's structure.
     opaque = Input if context.trace.get() else Input | Constant
-    graph, free = close(
-        [], [*outputs, *wrt], lambda x: x.serial < since or isinstance(x.op, opaque)
-    )
+    def is_free(x: Value) -> bool:
+        """Older values cannot depend on `wrt`. Numbers stay visible, for patterns to match."""
+        return (x.serial < since and number_of(x) is None) or isinstance(x.op, opaque)
+
+    graph, free = close([], [*outputs, *wrt], is_free)
     tags = {x: tag for tag, x in enumerate(graph.outputs[len(outputs) :])}
 
     def retag(old: Value, inputs: list[Value]) -> Value:

@@ -1,0 +1,1 @@
+"""onnxgrad beside its peers. Run `python -m benchmarks`."""

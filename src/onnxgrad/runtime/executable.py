@@ -1,0 +1,72 @@
+"""A plan that is ready to run."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnxgrad.dtypes import I64, U8, Array
+from onnxgrad.kernels import slots
+from onnxgrad.plan import Plan
+from onnxgrad.plan.regions import Region
+from onnxgrad.plan.table import locate
+from onnxgrad.runtime.engine import Engine, address_of
+from onnxgrad.runtime.workers import team
+
+_Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+
+
+class Executable:
+    """The plan's last inputs may be bound once and for all."""
+
+    def __init__(self, plan: Plan, engine: Engine, bound: Sequence[Array] = ()) -> None:
+        self._engine = engine
+        self._table = plan.encode()
+        self._bound = bound
+        self._arena_bytes, self._peak_bytes = plan.arena_bytes, plan.peak_bytes
+        self._outputs = [(y.shape, y.dtype, y.buffer.size) for y in plan.outputs]
+        self._first_output = end = slots.FIRST_FREE + len(plan.inputs)
+        self._threads = plan.threads if any(step.tiles > 1 for step in plan.steps) else 1
+        self._bases = np.zeros(plan.slots, I64)
+        self._bases[slots.SCRATCH_STRIDE] = plan.scratch_bytes
+        self._bases[end - len(bound) : end] = list(map(address_of, bound))
+        self._words = self._bases.data
+        entries = self._table.entries
+        self._call = address_of(entries), address_of(self._bases), len(entries)
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        """Run on row-major arrays of the plan's types."""
+        engine, words = self._engine, self._words
+        outputs = [engine.allocate(*output) for output in self._outputs]
+        with engine.lock:
+            words[slots.ARENA] = arena = engine.reserve(self._peak_bytes)
+            words[slots.SCRATCH] = arena + self._arena_bytes
+            words[slots.FAULT] = 0
+            for slot, array in enumerate(arrays, slots.FIRST_FREE):
+                words[slot] = address_of(array)
+            for slot, array in enumerate(outputs, self._first_output):
+                words[slot] = address_of(array)
+            if self._threads == 1:
+                team(1).run_alone(*self._call)
+            else:
+                team(self._threads).run(*self._call)
+            if words[slots.FAULT]:
+                check = self._table.checks[words[slots.FAULT] - 1]
+                error = check.op.failure(self._bases[slots.FAULT_VALUE :].view(check.dtype)[0])
+                raise type(error)(f"{error} (at {check.origin})")
+        return outputs
+
+    def observe(self, observer: Callable[[int], None]) -> None:
+        """From now on, call `observer` with each launch's number when that launch has run."""
+        self._observer = _Observer(observer)
+        self._words[slots.OBSERVER] = ctypes.cast(self._observer, ctypes.c_void_p).value or 0
+
+    def contents(self, region: Region) -> Array:
+        """What a region holds at this moment of a call. Only an observer may ask."""
+        slot, offset = locate(region.address)
+        first = (ctypes.c_char * region.dtype.itemsize).from_address(self._words[slot] + offset)
+        strides = [stride * region.dtype.itemsize for stride in region.strides]
+        element = np.frombuffer(first, U8).view(region.dtype)
+        return np.lib.stride_tricks.as_strided(element, region.shape, strides, writeable=False)

@@ -1,0 +1,34 @@
+"""The compiler against the interpreter. ONNXGRAD_TEST_GRAPHS sets how many graphs."""
+
+import os
+
+import numpy as np
+import pytest
+from random_graphs import random_inputs, random_program, with_gradients
+from support import TARGETS, assert_close, assert_same_bits, compiled, graph_of, interpreted
+
+from onnxgrad.ir import verify
+from onnxgrad.passes.pipeline import PASSES, stages
+
+SEEDS = range(int(os.environ.get("ONNXGRAD_TEST_GRAPHS", "24")))
+OPTIONAL = [step.name for step in PASSES if step.instead]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_values_and_gradients_with_all_passes_and_with_each_off(seed):
+    arrays, function = random_inputs(seed), with_gradients(random_program(seed))
+    expected = interpreted(function, *arrays)
+    for disabled in [(), *[(name,) for name in OPTIONAL]]:
+        for _, graph in stages(graph_of(function, *arrays), disabled):
+            verify(graph)
+        assert_close(compiled(function, *arrays, disable=disabled), expected, 1e-9)
+
+
+@pytest.mark.parametrize("seed", [seed + 1_000_000 for seed in SEEDS])
+def test_symbolic_extents_on_any_target_and_number_of_threads(seed):
+    arrays, function = random_inputs(seed), with_gradients(random_program(seed))
+    options = {"target": TARGETS[seed % len(TARGETS)]}
+    options["dynamic"] = {f"x{place}": range(np.ndim(x)) for place, x in enumerate(arrays)}
+    result = compiled(function, *arrays, threads=1, **options)
+    assert_close(result, interpreted(function, *arrays), 1e-9)
+    assert_same_bits(compiled(function, *arrays, threads=3, **options), result)
