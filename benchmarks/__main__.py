@@ -75,9 +75,13 @@ def start(names, peers):
     runs |= {peer.replace("compile", "compile, cold"): peer for peer in peers if peer != "jax"}
     table("Launch to first step, s; peak resident memory, MB", "Workload", *runs)
     for name in {"resnet18", "minilm"}.intersection(names):
-        caches = dict.fromkeys(["ONNXGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], tempfile.mkdtemp(dir=FOLDER.name))
+        caches = dict.fromkeys(
+            ["ONNXGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], tempfile.mkdtemp(dir=FOLDER.name)
+        )
         # No peer settings: they trade memory for speed.
-        results = [job("start", exported(name), engine, time.time(), **caches) for engine in runs.values()]
+        results = [
+            job("start", exported(name), engine, time.time(), **caches) for engine in runs.values()
+        ]
         row(name, *[f"{x['seconds']:.2f} s, {x['bytes'] / 1e6:.0f} MB" for x in results])
 
 
@@ -90,7 +94,9 @@ def lengths(names, peers):
 def memory(names, peers):
     result = job("limited", exported("deep-transformer"), 0.35)
     table("Recomputation", "Limit", "peak_bytes, MB", "Step, ms", "Same bits")
-    for limit, size, seconds in zip(["none", "35%"], result["bytes"], result["seconds"], strict=True):
+    for limit, size, seconds in zip(
+        ["none", "35%"], result["bytes"], result["seconds"], strict=True
+    ):
         row(limit, size / 1e6, seconds * 1e3, result["same bits"])
 
 

@@ -17,7 +17,11 @@ class Workload:
 
     def batch(self, shape=None):
         rng, shape = np.random.default_rng(0), shape or self.shape
-        x = rng.integers(1, self.vocabulary, shape) if self.vocabulary else rng.normal(size=shape).astype("f4")
+        x = (
+            rng.integers(1, self.vocabulary, shape)
+            if self.vocabulary
+            else rng.normal(size=shape).astype("f4")
+        )
         return {"x": x, "label": rng.integers(0, 10, shape[0])}
 
 

@@ -47,6 +47,7 @@ from onnxgrad.ops.arithmetic import (
     subtract,
     truncated_divide,
 )
+from onnxgrad.ops.attention import Attention
 from onnxgrad.ops.base import (
     Composite,
     Elementwise,

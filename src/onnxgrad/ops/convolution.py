@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxgrad import dtypes
 from onnxgrad.errors import ShapeError
-from onnxgrad.ir import TensorType
+from onnxgrad.ir import TensorType, hint
 from onnxgrad.ops.base import Composite, Gradients
 from onnxgrad.ops.joining import pad
 from onnxgrad.ops.lazy import Tensor
@@ -18,6 +18,8 @@ from onnxgrad.ops.products import contract
 from onnxgrad.ops.promotion import promote
 from onnxgrad.ops.views import flip, moveaxis, swapaxes
 from onnxgrad.ops.windows import Fold, Window, make_windows, padded, sliding, view_of
+
+_MANY_FILTERS = 256
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,12 @@ class Conv(Composite):
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Gradients:
         patches, weights, result = self._labels()
         grouped = dy.reshape(*dy.shape[:-1], *w.shape[-2:])
-        dw = contract(self._patches(x, w), patches, grouped, result, weights)
+        # Filters outermost is nearly how files store them, so the copy to that layout stays in the
+        # cache. With few filters that copy is small, and packing the patches would cost more.
+        many = hint(w.shape[-1]) >= _MANY_FILTERS
+        order = [*weights[-2:], *weights[:-2]] if many else weights
+        dw = contract(self._patches(x, w), patches, grouped, result, order)
+        dw = dw.transpose([order.index(label) for label in weights])
         if all(window.stride == 1 for window in self.windows):
             # A convolution again, which spares the tensor of all patches.
             back = tuple(

@@ -59,6 +59,9 @@ class Dot(TensorOp):
         return np.einsum(*operands, list(self.out), optimize=True).astype(a.dtype)
 
     def vjp(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return self.gradients(dy, a, b)
+
+    def gradients(self, dy: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         da = Dot.labelled(self.out, self.right, self.left).apply(dy, b)
         return da, Dot.labelled(self.left, self.out, self.right).apply(a, dy)
 

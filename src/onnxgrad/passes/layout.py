@@ -7,7 +7,7 @@ merged with no copy.
 
 from collections import Counter
 
-from onnxgrad.ir import Graph, Rule, Value, map_body, rebuild, rewrite, same
+from onnxgrad.ir import Graph, Rule, Value, hint, map_body, rebuild, rewrite, same
 from onnxgrad.ops import (
     Broadcast,
     Concat,
@@ -24,7 +24,10 @@ from onnxgrad.ops import (
 )
 from onnxgrad.ops.views import inverse, permuted
 from onnxgrad.passes import simplify
-from onnxgrad.passes.patterns import is_unit, scalar_of
+from onnxgrad.passes.patterns import is_unit, scalar_of, significant
+
+#: A product wastes most of its lanes on a last axis that is shorter than this.
+_NARROW = 8
 
 
 def _is_plain_mask(value: Value) -> bool:
@@ -81,12 +84,19 @@ def sink_reshapes(value: Value) -> Value | None:
     """f(reshape(x)) == reshape(f(x)), which lets f fuse with what made x."""
     if not isinstance(value.op, Elementwise) or isinstance(value.op, Keep):
         return None
-    stored = [x for x in value.inputs if scalar_of(x) is None and not _is_plain_mask(x)]
+    stored = [x for x in value.inputs if not isinstance(x.op, Broadcast) and not _is_plain_mask(x)]
     if not stored or not all(isinstance(x.op, Reshape) for x in stored):
         return None
     shape = stored[0].inputs[0].type.shape
     if not all(same(x.inputs[0].type.shape, shape) for x in stored):
         return None
+    if any(
+        isinstance(x.op, Broadcast) and simplify.reshaped_source(x, shape) is None
+        for x in value.inputs
+    ):
+        return None
+    if not significant(shape):
+        return None  # Simplification takes scalars the other way.
     return Reshape(value.type.shape)(value.op(*map(Reshape(shape), value.inputs)))
 
 
@@ -105,6 +115,10 @@ def innermost(labels: tuple[int, ...], value: Value) -> int | None:
     return next((label for label, extent in pairs if not is_unit(extent)), None)
 
 
+def _width(value: Value) -> int:
+    return hint((1, *significant(value.type.shape))[-1])
+
+
 def _absorb_result_transposes(graph: Graph) -> Graph:
     """A product writes the layout that its one consumer wants, if its vector axis allows."""
 
@@ -116,7 +130,8 @@ def _absorb_result_transposes(graph: Graph) -> Graph:
                 wanted = permuted(out, perm)
                 last = innermost(wanted, old)
                 natural = innermost(out, product), innermost(left, a), innermost(right, b)
-                if last in natural and (last in left) != (last in right):
+                wide_enough = _width(old) >= min(_width(product), _NARROW)
+                if last in natural and (last in left) != (last in right) and wide_enough:
                     return Value(
                         Dot.labelled(left, right, wanted), (a, b), old.type, product.origin
                     )

@@ -1,4 +1,4 @@
-"""Finds norms and activations in the pieces that exporters break them into.
+"""Finds norms, activations and attention in the pieces that exporters break them into.
 
 Each of these ops has a gradient that is cheaper, and keeps less, than that of its pieces.
 """
@@ -7,23 +7,29 @@ import math
 from collections.abc import Iterator
 
 from onnxgrad.dtypes import F32, F64, FLOATS
-from onnxgrad.ir import Graph, Rule, Value, rewrite, same
+from onnxgrad.ir import Graph, Result, Rule, Value, rewrite, same
 from onnxgrad.ops import (
     Add,
+    Attention,
     Broadcast,
     Div,
+    Dot,
+    Dropout,
     Erf,
     Gelu,
     Mul,
     Sigmoid,
     Silu,
+    Softmax,
     Sqrt,
     Standardize,
     Sub,
     Sum,
     TanhGelu,
     Tensor,
+    Where,
     count,
+    zeros_like,
 )
 from onnxgrad.ops.transcendental import Tanh
 from onnxgrad.passes.patterns import is_number, number_of
@@ -131,7 +137,51 @@ def recognise_silu(value: Value) -> Value | None:
     return None
 
 
-RULES: list[Rule] = [recognise_norm, recognise_gelu, recognise_silu]
+def _probabilities(value: Value) -> tuple[Value, Dropout | None, list[Value]] | None:
+    """The softmax that `value` is, after at most one dropout; that dropout, and its key."""
+    dropout, keys = None, []
+    match value:
+        case Value(Result(0), [Value(Dropout(with_mask=False) as dropout, [value, *keys])]):
+            pass
+    return (value, dropout, keys) if isinstance(value.op, Softmax) else None
+
+
+def _scaled_product(value: Value) -> tuple[float, Value] | None:
+    match _product(value):
+        case scale, [Value(Dot()) as product]:
+            return scale, product
+    return None
+
+
+def _maskings(logits: Value) -> Iterator[tuple[Value, Value, float | None]]:
+    """The ways to read `logits` as scores, a mask, and what a boolean mask fills in."""
+    yield from ((scores, bias, None) for scores, bias in _either_order(logits, Add))
+    match logits:
+        case Value(Where(), [keep, scores, fill]) if isinstance(number := number_of(fill), float):
+            yield scores, keep, number
+        case Value(Where(), [hide, fill, scores]) if isinstance(number := number_of(fill), float):
+            yield scores, (~Tensor(hide)).value, number
+    yield logits, zeros_like(Tensor(logits)).value, None
+
+
+def recognise_attention(value: Value) -> Value | None:
+    """dropout(softmax(mask(q k * scale))) v, with the scale, the mask and the dropout optional."""
+    if not isinstance(mix := value.op, Dot) or not (found := _probabilities(value.inputs[0])):
+        return None
+    softmax, dropout, keys = found
+    assert isinstance(softmax.op, Softmax)
+    if tuple(mix.left[axis] for axis in softmax.op.axes) != mix.summed:
+        return None
+    for scores, mask, fill in _maskings(softmax.inputs[0]):
+        if scaled := _scaled_product(scores):
+            scale, product = scaled
+            assert isinstance(product.op, Dot)
+            attention = Attention(product.op, scale, fill, softmax.op, dropout, mix)
+            return attention(*product.inputs, value.inputs[1], mask, *keys)
+    return None
+
+
+RULES: list[Rule] = [recognise_norm, recognise_gelu, recognise_silu, recognise_attention]
 
 
 def recognise(graph: Graph) -> Graph:

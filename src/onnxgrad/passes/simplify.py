@@ -4,12 +4,26 @@ The rewrite driver adds common subexpressions and dead code. Two random draws ar
 their keys differ.
 """
 
+import itertools
 import math
 from collections import defaultdict
 
 from onnxgrad import ops
 from onnxgrad.dtypes import F32, F64, HALVES
-from onnxgrad.ir import Dim, Graph, MultiOp, Result, Rule, Value, map_body, rebuild, rewrite, same
+from onnxgrad.ir import (
+    Dim,
+    Extent,
+    Graph,
+    MultiOp,
+    Result,
+    Rule,
+    Shape,
+    Value,
+    map_body,
+    rebuild,
+    rewrite,
+    same,
+)
 from onnxgrad.ops import (
     Add,
     Broadcast,
@@ -69,6 +83,24 @@ def fold_constants(value: Value) -> Value | None:
     return ops.constant(ops.static_value(Tensor(value)).copy()).value
 
 
+def reshaped_source(broadcast: Value, shape: Shape) -> Shape | None:
+    """The shape that a broadcast's source takes if the broadcast is reshaped to `shape`.
+
+    None if an axis of `shape` would mix repeated elements with distinct ones.
+    """
+    pairs = zip(broadcast.inputs[0].type.shape, broadcast.type.shape, strict=True)
+    axes = [(is_unit(source), extent) for source, extent in pairs if not is_unit(extent)]
+    narrow: list[Extent] = []
+    for repeated, run in itertools.groupby(axes, key=lambda axis: axis[0]):
+        wanted, start = math.prod(extent for _, extent in run), len(narrow)
+        while not same(math.prod(shape[start : len(narrow)]), wanted):
+            if len(narrow) == len(shape):
+                return None
+            narrow.append(1 if repeated else shape[len(narrow)])
+    rest = shape[len(narrow) :]
+    return None if significant(rest) else (*narrow, *rest)
+
+
 def merge_views(value: Value) -> Value | None:
     """Views settle as a broadcast of a transpose of a slice, so that like ones meet and merge."""
     match value:
@@ -86,13 +118,9 @@ def merge_views(value: Value) -> Value | None:
             return Transpose(perm)(Slice(*[permuted(p, back) for p in (shape, starts, steps)])(x))
         case Value(Reshape() | Slice(), [Value(Broadcast()) as x]) if scalar := scalar_of(x):
             return ops.broadcast_to(Tensor(scalar).reshape(()), value.type.shape).value
-        case Value(Reshape(shape), [Value(Broadcast(wide), [x])]) if same(
-            significant(shape), significant(wide)
-        ):
-            kept = (n for n, full in zip(x.type.shape, wide, strict=True) if not is_unit(full))
-            return Broadcast(shape)(
-                Reshape(tuple(1 if is_unit(n) else next(kept) for n in shape))(x)
-            )
+        case Value(Reshape(shape), [Value(Broadcast(), [x]) as wide]):
+            narrow = reshaped_source(wide, shape)
+            return None if narrow is None else Broadcast(shape)(Reshape(narrow)(x))
         case Value(Transpose(perm), [x]):
             moved = [axis for axis in perm if not is_unit(x.type.shape[axis])]
             return Reshape(value.type.shape)(x) if moved == sorted(moved) else None

@@ -1,6 +1,7 @@
 """Gives every buffer its offset in the arena, reusing the memory of those that are finished."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Sequence
 
 from onnxgrad.kernels import slots
@@ -24,48 +25,64 @@ def overwrite_in_place(launches: Sequence[Launch]) -> None:
                 taken.last = max(taken.last, now + 1)  # So that no second output takes it too.
 
 
-class _Allocator:
-    """Best fit among the gaps, which merge as their neighbours are freed."""
-
-    def __init__(self) -> None:
-        self.gaps: list[tuple[int, int]] = []
-        self.end = 0
-
-    def allocate(self, size: int) -> int:
-        fitting = [gap for gap in self.gaps if gap[1] - gap[0] >= size]
-        if not fitting:
-            at_end = self.gaps and self.gaps[-1][1] == self.end
-            start = self.gaps.pop()[0] if at_end else self.end
-            self.end = start + size
-            return start
-        start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0])
-        place = bisect.bisect_left(self.gaps, gap)
-        self.gaps[place : place + 1] = [(start + size, end)] if end - start > size else []
-        return start
-
-    def free(self, start: int, end: int) -> None:
-        place = bisect.bisect_left(self.gaps, (start, end))
-        if place < len(self.gaps) and self.gaps[place][0] == end:
-            end = self.gaps.pop(place)[1]
-        if place and self.gaps[place - 1][1] == start:
-            place -= 1
-            start = self.gaps.pop(place)[0]
-        self.gaps.insert(place, (start, end))
-
-
 def lay_out(launches: Sequence[Launch]) -> tuple[list[Buffer], int]:
-    """Place every buffer that has no place. Gives those buffers, and the arena's size."""
+    """Place every buffer that has no place. Gives those buffers, and the arena's size.
+
+    The largest go first, each as low as the buffers that are alive with it allow.
+    """
     touched = (x.source for launch in launches for x in (*launch.writes, *launch.reads))
     roots = dict.fromkeys(source.root for source in touched if isinstance(source, Buffer))
     buffers = [buffer for buffer in roots if buffer.is_free]
-    events = [(x.first, False, -x.size, number) for number, x in enumerate(buffers)]
-    events += [(x.last, True, -x.size, number) for number, x in enumerate(buffers)]
-    allocator = _Allocator()
-    for _, dies, _, number in sorted(events):
-        buffer = buffers[number]
+    occupancy, end = _Occupancy(len(launches)), 0
+    for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
+        assert buffer.first is not None
         size = round_up(max(buffer.size, 1), ALIGNMENT)
-        if dies:
-            allocator.free(buffer.offset, buffer.offset + size)
-        else:
-            buffer.slot, buffer.offset = slots.ARENA, allocator.allocate(size)
-    return buffers, allocator.end
+        buffer.slot, buffer.offset = slots.ARENA, occupancy.claim(buffer.first, buffer.last, size)
+        end = max(end, buffer.offset + size)
+    return buffers, end
+
+
+class _Occupancy:
+    """Which addresses are taken when: a segment tree over time, of merged address ranges.
+
+    Neighbouring buffers merge into one range, so a claim costs little however many are alive.
+    """
+
+    def __init__(self, duration: int) -> None:
+        self.leaves = 1 << duration.bit_length()
+        #: By tree node, as sorted bounds: what is taken for all of its time, and for any of it.
+        self.always: dict[int, list[int]] = defaultdict(list)
+        self.ever: dict[int, list[int]] = defaultdict(list)
+
+    def claim(self, first: int, last: int, size: int) -> int:
+        covering, low, high = [], first + self.leaves, last + 1 + self.leaves
+        while low < high:
+            covering += [low] * (low & 1) + [high - 1] * (high & 1)
+            low, high = (low + 1) >> 1, high >> 1
+        above: set[int] = set()
+        for node in covering:
+            while (node := node >> 1) and node not in above:
+                above.add(node)
+        taken = [self.ever[node] for node in covering] + [self.always[node] for node in above]
+        start = _lowest_gap([bounds for bounds in taken if bounds], size)
+        for node in covering:
+            _add_range(self.always[node], start, start + size)
+        for node in (*covering, *above):
+            _add_range(self.ever[node], start, start + size)
+        return start
+
+
+def _lowest_gap(taken: list[list[int]], size: int) -> int:
+    start, tried = 0, -1
+    while start != tried:
+        tried = start
+        for bounds in taken:
+            place = bisect.bisect_right(bounds, start) & ~1  # The first range that ends later.
+            while place < len(bounds) and bounds[place] < start + size:
+                start, place = bounds[place + 1], place + 2
+    return start
+
+
+def _add_range(bounds: list[int], start: int, end: int) -> None:
+    left, right = bisect.bisect_left(bounds, start), bisect.bisect_right(bounds, end)
+    bounds[left:right] = [start] * (left % 2 == 0) + [end] * (right % 2 == 0)

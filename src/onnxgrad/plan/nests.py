@@ -34,6 +34,7 @@ TILES_PER_THREAD = 8
 PART_ALONG_LANES = 1 << 14
 PART_ACROSS_LANES = 64
 GATHER_COST = 24
+LONG_ROW = 2048
 
 
 class Machine(NamedTuple):
@@ -170,19 +171,20 @@ def _access(region: Region, number: int, loops: Loops) -> Access:
     return Access(source, varies, strided=lane not in (0, 1))
 
 
-def _unroll(program: Program, accesses: tuple[Access, ...], target: Target) -> int:
+def _unroll(program: Program, accesses: tuple[Access, ...], lane: Axis, target: Target) -> int:
     """Enough independent vectors to hide latency, but no more code than that takes."""
     if any(access.strided for access in accesses):
         return 1
     is_random = any(isinstance(step, Apply) and isinstance(step.op, Keep) for step in program.steps)
-    return 4 if target.registers >= 32 and (is_random or program.cost <= 24) else 2
+    # The generator is one long chain, and gives two vectors at a time.
+    return target.registers // (4 if is_random and lane.extent >= LONG_ROW else 8)
 
 
 def bind_nest(nest: Nest, loops: Loops, target: Target, is_epilogue: bool = False) -> Launch:
     """The kernel for these loops, and every argument but those that say what a tile is."""
     program, operands = nest.program, nest.operands
     accesses = tuple([_access(region, number, loops) for number, region in enumerate(operands)])
-    unroll = _unroll(program, accesses, target) if loops.lane else 0
+    unroll = _unroll(program, accesses, loops.lane, target) if loops.lane else 0
     kernel = LoopNest(
         program, accesses, len(loops.rows), len(loops.inner), loops.lanes_inner, unroll, is_epilogue
     )

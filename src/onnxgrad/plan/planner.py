@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -152,7 +153,8 @@ class _Planner:
             case Pad() as pad:
                 return self.timeline.fill_around(pad.bind(self.binding), result, domain)
             case Fold(view):
-                self.timeline.fill(result, 0)
+                if output.op.overlapping_axes or math.prod(domain) != result.size:
+                    self.timeline.fill(result, 0)
                 return self.timeline.view(view, result, domain)
             case ScatterAdd():
                 self.timeline.fill(result, 0)

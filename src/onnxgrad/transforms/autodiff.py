@@ -55,6 +55,7 @@ def _prepare(outputs: list[Value], wrt: list[Value]) -> list[Value]:
     since = min(x.serial for x in wrt)
     # Outside a trace a constant is data, which must not be folded into the graph's structure.
     opaque = Input if context.trace.get() else Input | Constant
+
     def is_free(x: Value) -> bool:
         """Older values cannot depend on `wrt`. Numbers stay visible, for patterns to match."""
         return (x.serial < since and number_of(x) is None) or isinstance(x.op, opaque)
