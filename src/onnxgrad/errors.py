@@ -42,7 +42,11 @@ class UnsupportedError(ModelError):
 
 
 class MemoryLimitError(Error, MemoryError):
-    """A plan needs more memory than it may use."""
+    """A plan needs more memory than it may use. `smallest` is a limit that could be met."""
+
+    def __init__(self, message: str, smallest: int | None = None) -> None:
+        super().__init__(message)
+        self.smallest = smallest
 
 
 class FileError(Error, OSError):

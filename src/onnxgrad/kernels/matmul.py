@@ -35,7 +35,7 @@ class MatMul:
     """c[batch, row, column] = the sum over depth of a[batch, row, depth] * b[batch, depth, column].
 
     Each element is summed in order, `depth_span` terms at a time, whatever the tiles are. When a
-    strip of rows is complete, the `epilogue` kernel runs on it while it is still in the cache.
+    `band` of rows is complete, the `epilogue` kernel runs on it while it is still in the cache.
     """
 
     dtype: DType
@@ -66,11 +66,12 @@ class _Writer:
             for start in k.range(0, depth.at_least(1), span):
                 self.start, self.depth = start, (depth - start).at_most(span)
                 block = self._pack(b + self.columns[0] * k.word("b.column"))
-                for row in k.range(*rows, TILE_ROWS):
-                    end = (row + TILE_ROWS).at_most(rows[1])
-                    self._multiply_strip(a, block, c, row, end)
+                for first in k.range(*rows, k.word("band")):
+                    end = (first + k.word("band")).at_most(rows[1])
+                    for row in k.range(first, end, TILE_ROWS):
+                        self._multiply_strip(a, block, c, row, (row + TILE_ROWS).at_most(end))
                     with k.when((start + span >= depth) & k.word("epilogue").differs(0)):
-                        self._run_epilogue(batch * k.word("row_count"), row, end)
+                        self._run_epilogue(batch * k.word("row_count"), first, end)
 
     def _table(self, name: str) -> Pointer:
         return Pointer.at(self.k.word(name), I64)

@@ -280,23 +280,29 @@ def _body(group: _Group) -> tuple[Graph, list[Value], list[Value]]:
     return Graph(operands.values(), [inner[y] for y in outputs]), list(operands), outputs
 
 
+class ViewCopier:
+    """Copies views when they are first needed, since their sources may have moved later."""
+
+    def __init__(self, new: dict[Value, Value]) -> None:
+        self._new = new
+
+    def fetch(self, value: Value) -> Value:
+        chain = []
+        while value not in self._new:
+            chain.append(value)
+            (value,) = value.inputs
+        for view in reversed(chain):
+            self._new[view] = view.with_inputs([self._new[value]])
+            value = view
+        return self._new[value]
+
+
 def fuse(graph: Graph, enabled: bool = True) -> Graph:
     """Put every op that computes in a `Fused` kernel: if not `enabled`, each in its own."""
     groups = _Grouping(graph, enabled).groups
     grouped = {member for group in groups.values() for member in group.members}
     new = {x: x for x in graph.inputs}
-
-    def fetch(value: Value) -> Value:
-        """Views are made when they are first needed: their sources may have moved later."""
-        chain = []
-        while value not in new:
-            chain.append(value)
-            (value,) = value.inputs
-        for view in reversed(chain):
-            new[view] = view.with_inputs([new[value]])
-            value = view
-        return new[value]
-
+    fetch = ViewCopier(new).fetch
     for position, value in enumerate(graph.nodes):
         if group := groups.get(position):
             body, operands, outputs = _body(group)

@@ -18,7 +18,13 @@ from onnxgrad.plan.axes import Axis, ceil_div, collapse, even_span, round_up
 from onnxgrad.plan.nests import Loops, Machine, Nest, bind_nest
 from onnxgrad.plan.regions import Launch, Region
 
-DEPTH_SPAN = 512
+DEPTH_SPAN = 1024
+#: The elements of the result that an epilogue gets at a time.
+BAND = 12 << 10
+#: In the time of one register tile: packing a panel, and fetching a strip of the left operand.
+PACK_COST, FETCH_COST = 6, 0.02
+#: The share of a tile's time by which the last thread is expected to be late.
+STRAGGLER = 0.1
 #: A right operand up to this many bytes, or used by up to this many rows, is not worth packing.
 SMALL_BLOCK = 32 << 10
 FEW_ROWS = 2 * TILE_ROWS
@@ -180,7 +186,8 @@ def _blocked(
         launch.tiles *= tiles
     step = depth[0].strides[B] if depth else 0
     launch.arguments.update({"packing": packing, "b.column": columns.strides[B], "b.step": step})
-    launch.arguments.update(epilogue=0, epilogue_arguments=0)
+    band = round_up(ceil_div(BAND, spans["column"][1]), TILE_ROWS)
+    launch.arguments.update(band=band, epilogue=0, epilogue_arguments=0)
     launch.scratch = BOX_BYTES + round_up(depth_span, lanes) * spans["column"][1] * itemsize
     launch.flops = 2 * batches * height * length * columns.extent
     return launch
@@ -193,7 +200,6 @@ def _grid(panels: int, strips: int, most_panels: int, wanted: int, threads: int)
     def time(across: int, down: int) -> float:
         width, height = ceil_div(panels, across), ceil_div(strips, down)
         tiles = ceil_div(panels, width) * ceil_div(strips, height)
-        # In register tiles. Each tile packs its panels, and fetches its strips of the left operand.
         one = width * height + PACK_COST * width + FETCH_COST * height
         return one * (ceil_div(tiles, min(threads, wanted)) + STRAGGLER * (wanted > 1))
 
@@ -204,8 +210,3 @@ def _grid(panels: int, strips: int, most_panels: int, wanted: int, threads: int)
         for down in range(1, min(strips, ceil_div(wanted, across)) + 1)
     ]
     return min(grids, key=lambda grid: time(*grid))
-
-
-PACK_COST = 1.5
-FETCH_COST = 0.05
-STRAGGLER = 0.1

@@ -111,7 +111,9 @@ class Function:
 
     def plan(self, arrays: Mapping[str, Any]) -> Plan:
         arrays = self._conform(arrays)
-        return self.compiled(arrays).program.plan([x.shape for x in arrays.values()], self.engine)
+        return self.compiled(arrays).program.plan(
+            [x.shape for x in arrays.values()], self.engine, self._memory_limit
+        )
 
     def compiled(self, arrays: Mapping[str, Array]) -> Compiled:
         types = [TensorType(x.dtype, x.shape) for x in arrays.values()]

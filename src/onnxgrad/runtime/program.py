@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 
-from onnxgrad.errors import ArgumentError
+from onnxgrad.errors import ArgumentError, MemoryLimitError
 from onnxgrad.ir import Graph
 from onnxgrad.ops.control import binding_for
 from onnxgrad.passes.pipeline import PASSES, stages
+from onnxgrad.passes.recompute import Recomputation, Rung
 from onnxgrad.plan import Plan, make_plan
 from onnxgrad.runtime.engine import Engine
 
@@ -22,6 +24,7 @@ class Program:
         self.graph = graph
         self._updates = updates
         self._disabled = disabled
+        self._ladder: tuple[Recomputation, list[Rung]] | None = None
 
     @cached_property
     def fused(self) -> Graph:
@@ -36,13 +39,52 @@ class Program:
             (g for step, g in stages(self.graph, self._disabled) if step == name), self.graph
         )
 
-    def plan(self, shapes: Sequence[Sequence[int]], engine: Engine) -> Plan:
+    def plan(
+        self, shapes: Sequence[Sequence[int]], engine: Engine, memory_limit: int | None = None
+    ) -> Plan:
         """`shapes` are those of the first inputs. The others have no symbolic extent."""
-        shapes = [*shapes, *(x.type.shape for x in self.graph.inputs[len(shapes) :])]  # type: ignore[misc]
-        binding = binding_for(self.graph, shapes)
-        graph = self.fused
+        rest = [x.type.shape for x in self.graph.inputs[len(shapes) :]]
+        binding, fused = binding_for(self.graph, [*shapes, *rest]), self.fused
         if binding and not next(iter(binding)).scope.admits(binding):
             # A pass has branched on an extent, and at this size the branch goes the other way.
             static = Program(self.graph.bound(binding), self._updates, self._disabled)
-            return static.plan(shapes, engine)
-        return make_plan(graph, binding, self._updates, engine.target, engine.threads)
+            return static.plan(shapes, engine, memory_limit)
+
+        def plan_of(graph: Graph) -> Plan:
+            return make_plan(graph, binding, self._updates, engine.target, engine.threads)
+
+        plan = plan_of(fused)
+        if memory_limit is None or plan.peak_bytes <= memory_limit:
+            return plan
+        if self._ladder is not None:  # One from another size will usually do, and is slow to make.
+            with suppress(MemoryLimitError):
+                return _descend(*self._ladder, plan, memory_limit, plan_of)
+        recomputation = Recomputation(fused, binding)
+        self._ladder = recomputation, recomputation.ladder()
+        return _descend(*self._ladder, plan, memory_limit, plan_of)
+
+
+def _descend(
+    recomputation: Recomputation,
+    rungs: list[Rung],
+    top: Plan,
+    limit: int,
+    plan_of: Callable[[Graph], Plan],
+) -> Plan:
+    """The plan of the highest rung that was found to fit, by bisection."""
+    high, low = 0, len(rungs) - 1
+    fitting = plan_of(recomputation.apply(rungs[low].kept))
+    if fitting.peak_bytes > limit:
+        smallest = min(fitting.peak_bytes, top.peak_bytes)
+        raise MemoryLimitError(
+            f"a memory_limit of {limit:,} bytes cannot be met for this batch; "
+            f"the smallest that can is {smallest}",
+            smallest,
+        )
+    while low - high > 1:
+        middle = (high + low) // 2
+        plan = plan_of(recomputation.apply(rungs[middle].kept))
+        high, low, fitting = (
+            (high, middle, plan) if plan.peak_bytes <= limit else (middle, low, fitting)
+        )
+    return fitting
