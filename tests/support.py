@@ -9,9 +9,9 @@ import numpy as np
 from onnxgrad.codegen import host_targets
 from onnxgrad.dtypes import U8
 from onnxgrad.ir import TensorType, interpret, verify
+from onnxgrad.memory import address_of
 from onnxgrad.passes.pipeline import stages
 from onnxgrad.runtime import Engine, Function
-from onnxgrad.runtime.engine import address_of
 from onnxgrad.transforms import tree
 from onnxgrad.transforms.tracing import trace
 

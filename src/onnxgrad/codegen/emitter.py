@@ -1,11 +1,14 @@
 """Writes one LLVM function as text. Nothing outside this package sees LLVM's syntax."""
 
+from functools import cache
+
 from onnxgrad.codegen.target import Target
 from onnxgrad.dtypes import BOOL, F32, F64, DType
 
 _SCALARS = {BOOL: "i1", F32: "float", F64: "double"}
 
 
+@cache
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
     """The 16-bit floats are held as their bits, and can only be moved and converted."""
     scalar = _SCALARS.get(dtype) or f"i{8 * dtype.itemsize}"

@@ -24,6 +24,9 @@ class Target:
     fma: bool
     cache_bytes: int  #: The part of a core's own cache that one block of work may fill.
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

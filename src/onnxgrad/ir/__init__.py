@@ -3,7 +3,7 @@
 from onnxgrad.ir.extent import Binding, Dim, Extent, Scope, hint, resolve, same
 from onnxgrad.ir.graph import Graph, Input, close, replay, topological
 from onnxgrad.ir.interpreter import interpret
-from onnxgrad.ir.rewrite import Rule, map_body, rebuild, rewrite
+from onnxgrad.ir.rewrite import Rule, map_body, rebuild, rewrite, rule
 from onnxgrad.ir.types import Shape, TensorType
 from onnxgrad.ir.value import MultiOp, Op, Result, Value, located, next_serial
 from onnxgrad.ir.verifier import verify
@@ -32,6 +32,7 @@ __all__ = [
     "replay",
     "resolve",
     "rewrite",
+    "rule",
     "same",
     "topological",
     "verify",

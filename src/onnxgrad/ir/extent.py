@@ -111,6 +111,8 @@ class Dim:
     def __mul__(self, other: Any) -> Any:
         if not _is_extent(other):
             return self._as_number(operator.mul, other)
+        if same(other, 1):
+            return self
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in _terms(other).items():
@@ -218,15 +220,17 @@ def resolve(extent: Extent, binding: Binding) -> int:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two extents, or two shapes, are equal at every size. Records no guard."""
+    if a is b:
+        return True
     if isinstance(a, tuple):
-        return a is b or (len(a) == len(b) and all(map(same, a, b)))
+        return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, Dim):
         return isinstance(b, Dim) and a.terms == b.terms
     return not isinstance(b, Dim) and a == b
 
 
 def _is_extent(x: Any) -> bool:
-    return isinstance(x, int | Dim | np.integer)
+    return isinstance(x, (int, Dim, np.integer))
 
 
 def _terms(extent: Extent) -> dict[Monomial, int]:

@@ -4,14 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
 
 from onnxgrad.ir.graph import Graph, topological
-from onnxgrad.ir.value import MultiOp, Op, Result, Value, located, next_serial
+from onnxgrad.ir.value import MultiOp, Op, Result, Value, located
 
 #: Gives a replacement of the same type, or None. A `MultiOp`'s node is replaced by its results.
 Rule: TypeAlias = Callable[[Value], Value | list[Value] | None]
 Visitor: TypeAlias = Callable[[Value, list[Value]], Value]
+
+
+R = TypeVar("R", bound=Rule)
+
+_roots: dict[Rule, Any] = {}
+
+
+def rule(root: Any) -> Callable[[R], R]:
+    """Declare the op classes at which a rule can match, so that it is tried at no others."""
+
+    def declare(function: R) -> R:
+        _roots[function] = root
+        return function
+
+    return declare
 
 
 def rebuild(graph: Graph, visit: Visitor) -> Graph:
@@ -38,6 +54,7 @@ def map_body(op: Op, transform: Callable[[Graph], Graph]) -> Op:
 class _Rewriter:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
+        self.rules_for = cache(lambda op: [x for x in rules if issubclass(op, _roots.get(x, Op))])
         self.known: dict[tuple[object, ...], Value] = {}
         self.expanded: dict[Value, list[Value]] = {}
 
@@ -47,15 +64,16 @@ class _Rewriter:
         if isinstance(op, Result) and inputs[0] in self.expanded:
             return self.expanded[inputs[0]][op.index]
         key = (op, *inputs)
-        if key not in self.known:
+        if (settled := self.known.get(key)) is None:
             if isinstance(op, MultiOp):
                 op = map_body(op, lambda body: rewrite(body, self.rules))
-            self.known[key] = self._apply_rules(Value(op, tuple(inputs), old.type, old.origin))
-        return self.known[key]
+            settled = self._apply_rules(Value(op, tuple(inputs), old.type, old.origin))
+            self.known[key] = settled
+        return settled
 
     def _apply_rules(self, value: Value) -> Value:
-        for rule in self.rules:
-            replacement = rule(value)
+        for candidate in self.rules_for(type(value.op)):
+            replacement = candidate(value)
             if isinstance(replacement, Value):
                 return self._settle_new([replacement], value.serial)[0]
             if replacement is not None:
@@ -65,10 +83,9 @@ class _Rewriter:
 
     def _settle_new(self, roots: list[Value], since: int) -> list[Value]:
         """Bring the values that a rule has just made into normal form."""
-        until = next_serial()
         new: dict[Value, Value] = {}
         for value in topological(roots, lambda value: value.serial < since):
-            if since < value.serial < until:
+            if value.serial > since:
                 with located(value.origin):
                     new[value] = self.settle(value, [new.get(x, x) for x in value.inputs])
         return [new.get(root, root) for root in roots]

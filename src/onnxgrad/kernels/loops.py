@@ -13,7 +13,9 @@ from onnxgrad.codegen.vector import EvenRamp
 from onnxgrad.dtypes import F32, I64
 from onnxgrad.kernels import slots
 from onnxgrad.kernels.program import (
-    CONSTANT,
+    INNER,
+    LANE,
+    ROW,
     Access,
     Apply,
     Combine,
@@ -22,7 +24,6 @@ from onnxgrad.kernels.program import (
     Schedule,
     Source,
     Store,
-    Varies,
     Walk,
 )
 from onnxgrad.ops import Require
@@ -80,10 +81,10 @@ class _Writer:
         part = self._locate_tile()
         known: dict[int, Vec] = {}
         start = _Place(self._first_cursors(part))
-        self._settle(known, start, CONSTANT, stage=0)
+        self._settle(known, start, 0, stage=0)
         for row in self._rows(start):
             in_row = dict(known)
-            self._settle(in_row, row, Varies.ROW, stage=0)
+            self._settle(in_row, row, ROW, stage=0)
             for place in [row] if self.nest.lanes_inner else self._lane_blocks(row):
                 self._finish_row(dict(in_row), place)
 
@@ -120,8 +121,8 @@ class _Writer:
                 cursors[operand] = k.buffer(name, dtype)
             else:
                 cursors[operand] = k.word(name, dtype)
-            axes = [f"row{axis}" for axis in range(nest.row_axes) if Varies.ROW in access.varies]
-            axes += [f"inner{x}" for x in range(nest.inner_axes) if Varies.INNER in access.varies]
+            axes = [f"row{axis}" for axis in range(nest.row_axes) if access.varies & ROW]
+            axes += [f"inner{x}" for x in range(nest.inner_axes) if access.varies & INNER]
             for axis in axes + ["lane"] * access.strided:
                 self._words[f"{name}.{axis}"] = k.word(f"{name}.{axis}")
         for store in nest.program.stores:
@@ -134,7 +135,7 @@ class _Writer:
         for operand in cursors:
             if (stride := self._words.get(f"{operand}.{axis}")) is not None:
                 cursors[operand] += distance * stride
-            elif axis == "lane" and Varies.LANE in self.nest.accesses[operand].varies:
+            elif axis == "lane" and self.nest.accesses[operand].varies & LANE:
                 cursors[operand] += distance
         return place._replace(cursors=cursors)
 
@@ -181,16 +182,16 @@ class _Writer:
         for index in self.k.range(*bounds):
             yield from self._inner_places(self._moved(place, f"inner{axis}", index), axis + 1)
 
-    def _settle(self, known: dict[int, Vec], place: _Place, within: Varies, stage: int) -> None:
+    def _settle(self, known: dict[int, Vec], place: _Place, within: int, stage: int) -> None:
         """Compute every step that can be computed this far out."""
         for number, varies in enumerate(self.schedule.varies):
-            ready = self.nest.program.stages[number] <= stage and varies in within
+            ready = self.nest.program.stages[number] <= stage and not varies & ~within
             if ready and number not in known:
                 known[number] = self._compute(number, known, place)
 
     def _finish_row(self, known: dict[int, Vec], place: _Place) -> None:
         for stage, walk in enumerate(self.schedule.walks):
-            self._settle(known, place, Varies.ROW | Varies.LANE, stage)
+            self._settle(known, place, ROW | LANE, stage)
             if walk.reductions or walk.stores:
                 self._walk(walk, known, place)
         for store in self.nest.program.stores:
@@ -215,7 +216,7 @@ class _Writer:
         for place in self._inner_places(row):
             here = dict(known)
             for number in walk.recalls:
-                lanes = place.lanes if Varies.LANE in self.schedule.varies[number] else 1
+                lanes = place.lanes if self.schedule.varies[number] & LANE else 1
                 here[number] = (stash[number] + position.value).load(lanes)
             for number in walk.computes:
                 here[number] = self._compute(number, here, place)
@@ -245,7 +246,7 @@ class _Writer:
     def _address(self, operand: int, index: Vec | None, place: _Place) -> tuple[Any, int]:
         """Where an operand's elements are, and how many lanes they fill."""
         access, cursor = self.nest.accesses[operand], place.cursors[operand]
-        lanes = place.lanes if Varies.LANE in access.varies else 1
+        lanes = place.lanes if access.varies & LANE else 1
         scattered = index is not None and index.lanes > 1
         if index is not None:
             cursor += index * self.k.word(f"{operand}.index")
@@ -270,7 +271,7 @@ class _Writer:
             if self.nest.accesses[step.operand].source is not Source.WORD:
                 found, lanes = self._address(step.operand, inputs[0] if inputs else None, place)
                 result = found.load(lanes, place.mask) if isinstance(found, Pointer) else found
-        return result.splat(place.lanes) if Varies.LANE in self.schedule.varies[number] else result
+        return result.splat(place.lanes) if self.schedule.varies[number] & LANE else result
 
     def _store(self, store: Store, known: dict[int, Vec], place: _Place) -> None:
         index = None if store.index is None else known[store.index]

@@ -8,7 +8,7 @@ of either kind, is spread over the vector *lanes*.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum, Flag, auto
+from enum import IntEnum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -100,27 +100,22 @@ class Program:
         )
 
 
-class Source(Enum):
+class Source(IntEnum):
     MEMORY = auto()
     WORD = auto()  #: One number, among the arguments.
     INDEX = auto()  #: No data: an element's value is its offset.
     EVEN_INDEX = auto()  #: The same, where every vector starts at an even offset below 2**32.
 
 
-class Varies(Flag):
-    ROW = auto()
-    INNER = auto()
-    LANE = auto()
-
-
-CONSTANT = Varies(0)
+#: Bits that say along which kinds of axis something varies.
+ROW, INNER, LANE = 1, 2, 4
 
 
 class Access(NamedTuple):
     """What a kernel knows of an operand's strides. It gets their values at run time."""
 
     source: Source
-    varies: Varies
+    varies: int
     strided: bool  #: Neighbouring lanes are not neighbours in memory.
 
 
@@ -138,13 +133,13 @@ class Schedule:
 
     def __init__(self, program: Program, accesses: tuple[Access, ...], lanes_inner: bool) -> None:
         self.program = program
-        self.varies: list[Varies] = []
+        self.varies: list[int] = []
         for step in program.steps:
-            varies = accesses[step.operand].varies if isinstance(step, Read) else CONSTANT
+            varies = accesses[step.operand].varies if isinstance(step, Read) else 0
             for operand in step.inputs:
                 varies |= self.varies[operand]
             if isinstance(step, Combine):
-                varies = Varies.ROW if lanes_inner else Varies.ROW | Varies.LANE
+                varies = ROW if lanes_inner else ROW | LANE
             self.varies.append(varies)
         self.walks: list[Walk] = []
         for stage in range(max(program.stages) + 1):
@@ -170,7 +165,7 @@ class Schedule:
         needed: set[int] = set()
         while wanted:
             number = wanted.pop()
-            if number not in needed and Varies.INNER in self.varies[number]:
+            if number not in needed and self.varies[number] & INNER:
                 needed.add(number)
                 wanted += () if number in earlier else steps[number].inputs
         return Walk(sorted(needed - earlier), sorted(needed & earlier), reductions, stores)

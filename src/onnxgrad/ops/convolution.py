@@ -14,7 +14,7 @@ from onnxgrad.ops.base import Composite, Gradients
 from onnxgrad.ops.joining import pad
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor, ones
-from onnxgrad.ops.products import contract
+from onnxgrad.ops.products import Dot, contract
 from onnxgrad.ops.promotion import promote
 from onnxgrad.ops.views import flip, moveaxis, swapaxes
 from onnxgrad.ops.windows import Fold, Window, make_windows, padded, sliding, view_of
@@ -35,31 +35,31 @@ class Conv(Composite):
         counts = map(Window.count, self.windows, x.shape[1:-1])
         return x.with_shape((x.shape[0], *counts, groups * filters))
 
-    def _labels(self) -> tuple[list[Hashable], ...]:
-        """Of the patches, the weights and the result."""
+    def _labels(self, w: Tensor) -> tuple[list[Hashable], ...]:
+        """Of the patches, the weights and the result. A single group is no axis."""
         places: list[Hashable] = [("place", axis) for axis in range(len(self.windows))]
         taps: list[Hashable] = [("tap", axis) for axis in range(len(self.windows))]
         pairs = [label for pair in zip(places, taps, strict=True) for label in pair]
-        return ["n", *pairs, "g", "c"], [*taps, "c", "g", "f"], ["n", *places, "g", "f"]
+        group = ["g"] * (w.shape[-2] != 1)
+        return ["n", *pairs, *group, "c"], [*taps, "c", *group, "f"], ["n", *places, *group, "f"]
 
-    def _patches(self, x: Tensor, w: Tensor) -> Tensor:
-        patches = sliding(x, self.windows)
-        return patches.reshape(*patches.shape[:-1], w.shape[-2], w.shape[-3])
+    def _factors(self, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        patches = _grouped(sliding(x, self.windows), w)
+        return patches, w.squeeze(-2) if w.shape[-2] == 1 else w
 
     def decompose(self, x: Tensor, w: Tensor) -> Tensor:
-        patches, weights, result = self._labels()
-        y = contract(self._patches(x, w), patches, w, weights, result)
-        return y.reshape(*y.shape[:-2], w.shape[-2] * w.shape[-1])
+        y = Dot.labelled(*self._labels(w)).apply(*self._factors(x, w))
+        return y.reshape(self.infer(x.type, w.type).shape)
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Gradients:
-        patches, weights, result = self._labels()
-        grouped = dy.reshape(*dy.shape[:-1], *w.shape[-2:])
+        patches, weights, result = self._labels(w)
+        (seen, filters), grouped = self._factors(x, w), _grouped(dy, w)
         # Filters outermost is nearly how files store them, so the copy to that layout stays in the
         # cache. With few filters that copy is small, and packing the patches would cost more.
-        many = hint(w.shape[-1]) >= _MANY_FILTERS
-        order = [*weights[-2:], *weights[:-2]] if many else weights
-        dw = contract(self._patches(x, w), patches, grouped, result, order)
-        dw = dw.transpose([order.index(label) for label in weights])
+        first = len(self.windows) + 1 if hint(w.shape[-1]) >= _MANY_FILTERS else 0
+        order = weights[first:] + weights[:first]
+        dw = contract(seen, patches, grouped, result, order)
+        dw = dw.transpose([order.index(label) for label in weights]).reshape(w.shape)
         if all(window.stride == 1 for window in self.windows):
             # A convolution again, which spares the tensor of all patches.
             back = tuple(
@@ -67,10 +67,15 @@ class Conv(Composite):
                 for v in self.windows
             )
             return Conv(back).apply(dy, swapaxes(flip(w, range(len(back))), -1, -3)), dw
-        spread = contract(grouped, result, w, weights, patches)
+        spread = contract(grouped, result, filters, weights, patches)
         fold = Fold(view_of(self.windows), padded(x, self.windows).shape)
-        folded = fold.apply(spread.reshape(*spread.shape[:-2], x.shape[-1]))
+        folded = fold.apply(spread.reshape(fold.view.shape(fold.shape)))
         return pad(folded, [(0, 0), *[(-v.before, -v.after) for v in self.windows], (0, 0)]), dw
+
+
+def _grouped(x: Tensor, w: Tensor) -> Tensor:
+    groups = w.shape[-2]
+    return x if groups == 1 else x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
 
 
 def conv(

@@ -7,22 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.dtypes import FLOATS, Array
+from onnxgrad.dtypes import FLOATS
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import Input, Value
+from onnxgrad.memory import aligned_zeros
 from onnxgrad.ops import context
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import Constant, as_array, tensor
-
-_ALIGNMENT = 64
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
-    """An array that starts on a cache line."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 class Parameter(Tensor):
@@ -36,7 +27,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Any, name: str = "") -> None:
         array = data if isinstance(data, np.ndarray) and data.dtype in FLOATS else as_array(data)
-        self.storage = aligned_empty(array.shape, array.dtype)
+        self.storage = aligned_zeros(array.shape, array.dtype)
         self.storage[...] = array
         self.name = name
         self._version: weakref.ref[Constant] | None = None

@@ -103,7 +103,7 @@ class Broadcast(View):
 
     def infer(self, x: TensorType) -> TensorType:
         pairs = zip(x.shape, self.shape, strict=False)
-        if x.rank != len(self.shape) or any(not same(a, b) and a != 1 and a != b for a, b in pairs):
+        if x.rank != len(self.shape) or any(a != b and a != 1 for a, b in pairs):
             raise ShapeError(f"{x} does not broadcast to {[hint(n) for n in self.shape]}")
         return x.with_shape(self.shape)
 
@@ -287,9 +287,12 @@ def broadcast_to(x: Any, shape: Any) -> Tensor:
     x, shape = as_tensor(x), as_shape(shape)
     if same(x.shape, shape):
         return Tensor(x.value)
-    if any(hint(n) < 0 for n in shape):
+    pairs = list(zip((1,) * (len(shape) - x.ndim) + x.shape, shape, strict=False))
+    if x.ndim > len(shape) or any(hint(b) < 0 or (a != 1 and a != b) for a, b in pairs):
         raise ShapeError(f"{x.type} does not broadcast to {[hint(n) for n in shape]}")
-    return _apply(Broadcast(shape), _apply(Reshape((1,) * (len(shape) - x.ndim) + x.shape), x))
+    # Spelled as 1 or as the target's extent, so that passes can tell repeated axes without guards.
+    source = tuple([b if same(a, b) or a != 1 else 1 for a, b in pairs])
+    return _apply(Broadcast(shape), _apply(Reshape(source), x))
 
 
 def slice_axis(x: Tensor, axis: int, start: Extent, count: Extent, step: int = 1) -> Tensor:

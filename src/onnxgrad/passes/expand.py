@@ -1,7 +1,7 @@
 """Rules that replace an op by what it stands for."""
 
 from onnxgrad.dtypes import HALVES, widened
-from onnxgrad.ir import Value, replay
+from onnxgrad.ir import Value, replay, rule
 from onnxgrad.ops import (
     Bundle,
     Call,
@@ -14,12 +14,14 @@ from onnxgrad.ops import (
     ScatterAdd,
     StopGradient,
     Tensor,
+    TensorOp,
     Watch,
     Where,
 )
 from onnxgrad.passes.patterns import tensors
 
 
+@rule(Call | Bundle)
 def inline_calls(value: Value) -> list[Value] | None:
     match value.op:
         case Call() as call:
@@ -29,23 +31,24 @@ def inline_calls(value: Value) -> list[Value] | None:
     return None
 
 
+@rule(Watch | StopGradient)
 def drop_markers(value: Value) -> Value | None:
     """Once gradients have been taken, the marks that steered them mean nothing."""
-    return value.inputs[0] if isinstance(value.op, Watch | StopGradient) else None
+    return value.inputs[0]
 
 
+@rule(Composite)
 def decompose(value: Value) -> Value | list[Value] | None:
-    if not isinstance(value.op, Composite):
-        return None
+    assert isinstance(value.op, Composite)
     result = value.op.decompose(*tensors(value))
     return result.value if isinstance(result, Tensor) else [y.value for y in result]
 
 
+@rule(Elementwise | Reduce | Dot | Fold | ScatterAdd)
 def widen_halves(value: Value) -> Value | None:
     """Arithmetic on 16-bit floats is done in float32, and its result rounded."""
     op = value.op
-    if not isinstance(op, Elementwise | Reduce | Dot | Fold | ScatterAdd):
-        return None
+    assert isinstance(op, TensorOp)
     if isinstance(op, Cast | Where) or all(x.type.dtype not in HALVES for x in value.inputs):
         return None
     return (

@@ -7,7 +7,7 @@ merged with no copy.
 
 from collections import Counter
 
-from onnxgrad.ir import Graph, Rule, Value, hint, map_body, rebuild, rewrite, same
+from onnxgrad.ir import Graph, Rule, Value, hint, map_body, rebuild, rewrite, rule, same
 from onnxgrad.ops import (
     Broadcast,
     Concat,
@@ -37,6 +37,7 @@ def _is_plain_mask(value: Value) -> bool:
     return False
 
 
+@rule(View)
 def draw_masks_in_place(value: Value) -> Value | None:
     """A view of a mask is the mask of the viewed indices, so no mask has to be stored."""
     match value:
@@ -54,12 +55,11 @@ def _seniority(value: Value) -> tuple[bool, int]:
     return not value.inputs, value.serial
 
 
+@rule(Elementwise | Reduce | Pad | Concat)
 def sink_transposes(value: Value) -> Value | None:
     """f(transpose(x)) == transpose(f(x)): f is computed in the layout that most operands have."""
     op = value.op
-    if not isinstance(op, Elementwise | Reduce | Pad | Concat) or isinstance(op, Keep):
-        return None
-    if not any(isinstance(x.op, Transpose) for x in value.inputs):
+    if isinstance(op, Keep) or not any(isinstance(x.op, Transpose) for x in value.inputs):
         return None
     stored = sorted(
         (x for x in value.inputs if not isinstance(x.op, Broadcast | Keep)), key=_seniority
@@ -80,9 +80,10 @@ def sink_transposes(value: Value) -> Value | None:
     return transpose(op(*map(Transpose(back), value.inputs)))
 
 
+@rule(Elementwise)
 def sink_reshapes(value: Value) -> Value | None:
     """f(reshape(x)) == reshape(f(x)), which lets f fuse with what made x."""
-    if not isinstance(value.op, Elementwise) or isinstance(value.op, Keep):
+    if isinstance(value.op, Keep):
         return None
     stored = [x for x in value.inputs if not isinstance(x.op, Broadcast) and not _is_plain_mask(x)]
     if not stored or not all(isinstance(x.op, Reshape) for x in stored):
@@ -100,6 +101,7 @@ def sink_reshapes(value: Value) -> Value | None:
     return Reshape(value.type.shape)(value.op(*map(Reshape(shape), value.inputs)))
 
 
+@rule(Dot)
 def absorb_operand_transposes(value: Value) -> Value | None:
     match value:
         case Value(Dot(left, right, out), [Value(Transpose(perm), [a]), b]):
@@ -140,6 +142,19 @@ def _absorb_result_transposes(graph: Graph) -> Graph:
     return rebuild(graph, visit)
 
 
+def _keep_only_padded(graph: Graph) -> Graph:
+    """Once a value has been padded, later users read it there, so that it is stored only once."""
+    inside: dict[Value, Value] = {}
+
+    def visit(old: Value, inputs: list[Value]) -> Value:
+        new = old.with_inputs([inside.get(x, x) for x in inputs])
+        if isinstance(old.op, Pad) and isinstance(inputs[0].op, Elementwise):
+            inside.setdefault(inputs[0], old.op.region(inputs[0].type.shape)(new))
+        return new
+
+    return rebuild(graph, visit)
+
+
 RULES: list[Rule] = [
     *simplify.RULES,
     draw_masks_in_place,
@@ -150,4 +165,4 @@ RULES: list[Rule] = [
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    return _absorb_result_transposes(rewrite(graph, RULES))
+    return _keep_only_padded(_absorb_result_transposes(rewrite(graph, RULES)))

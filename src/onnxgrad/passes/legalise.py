@@ -2,17 +2,17 @@
 
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS
-from onnxgrad.ir import Value
+from onnxgrad.ir import Value, rule
 from onnxgrad.ops import Dot, Tensor
 from onnxgrad.passes.layout import innermost
 from onnxgrad.passes.patterns import is_unit, tensors
 
 
+@rule(Dot)
 def legalise_products(value: Value) -> Value | None:
     """The matrix kernel wants floats, a sum, and a last axis that only one operand has."""
     dot = value.op
-    if not isinstance(dot, Dot):
-        return None
+    assert isinstance(dot, Dot)
     a, b = value.inputs
     extents = dot.extents(a.type.shape, b.type.shape)
     real = {label for label, extent in extents.items() if not is_unit(extent)}

@@ -2,7 +2,7 @@
 
 import math
 
-from onnxgrad.ir import Dim, Shape, Value, same
+from onnxgrad.ir import Dim, Shape, Value
 from onnxgrad.ops import Broadcast, Literal, Reshape, Tensor
 
 
@@ -25,7 +25,7 @@ def is_number(value: Value, wanted: float, tolerance: float = 0) -> bool:
 
 
 def is_unit(extent: object) -> bool:
-    return same(extent, 1)
+    return not isinstance(extent, Dim) and extent == 1
 
 
 def significant(shape: Shape) -> Shape:

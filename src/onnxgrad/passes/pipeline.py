@@ -11,6 +11,7 @@ from onnxgrad.passes import expand
 from onnxgrad.passes.fuse import fuse
 from onnxgrad.passes.layout import choose_layouts
 from onnxgrad.passes.legalise import legalise_products
+from onnxgrad.passes.order import reorder
 from onnxgrad.passes.recognise import recognise
 from onnxgrad.passes.simplify import simplify
 
@@ -39,6 +40,7 @@ PASSES = (
     Pass("layout", choose_layouts, _unchanged),
     Pass("legalise", _rules(legalise_products)),
     Pass("fuse", fuse, partial(fuse, enabled=False)),
+    Pass("order", reorder, _unchanged),
 )
 
 

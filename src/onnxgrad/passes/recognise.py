@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from onnxgrad.dtypes import F32, F64, FLOATS
-from onnxgrad.ir import Graph, Result, Rule, Value, rewrite, same
+from onnxgrad.ir import Graph, Result, Rule, Value, rewrite, rule, same
 from onnxgrad.ops import (
     Add,
     Attention,
@@ -59,6 +59,7 @@ def _divisions(value: Value) -> Iterator[tuple[Value, Value]]:
                 yield x, divisor
 
 
+@rule(Div | Mul)
 def recognise_norm(value: Value) -> Value | None:
     """d / sqrt(mean(d * d) + epsilon): LayerNorm if d is x - mean(x), else RMSNorm."""
     if value.type.dtype not in (F32, F64):
@@ -114,6 +115,7 @@ def _gelu_of(gate: Value, x: Value) -> Gelu | TanhGelu | None:
     return None
 
 
+@rule(Mul)
 def recognise_gelu(value: Value) -> Value | None:
     """0.5 * x * gate(x), with the three factors in any order."""
     if value.type.dtype not in FLOATS:
@@ -130,6 +132,7 @@ def recognise_gelu(value: Value) -> Value | None:
     return None
 
 
+@rule(Mul)
 def recognise_silu(value: Value) -> Value | None:
     for x, gate in _either_order(value, Mul):
         if isinstance(gate.op, Sigmoid) and gate.inputs[0] is x:
@@ -164,6 +167,7 @@ def _maskings(logits: Value) -> Iterator[tuple[Value, Value, float | None]]:
     yield logits, zeros_like(Tensor(logits)).value, None
 
 
+@rule(Dot)
 def recognise_attention(value: Value) -> Value | None:
     """dropout(softmax(mask(q k * scale))) v, with the scale, the mask and the dropout optional."""
     if not isinstance(mix := value.op, Dot) or not (found := _probabilities(value.inputs[0])):

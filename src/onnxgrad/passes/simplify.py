@@ -22,6 +22,7 @@ from onnxgrad.ir import (
     map_body,
     rebuild,
     rewrite,
+    rule,
     same,
 )
 from onnxgrad.ops import (
@@ -73,12 +74,14 @@ def _is_constant(value: Value) -> bool:
 
 
 def fold_constants(value: Value) -> Value | None:
-    op, size = value.op, value.type.size
-    if isinstance(op, Constant) and size == 1:
+    op = value.op
+    if isinstance(op, Constant) and op.array.size == 1:
         return ops.literal(op.array.item(), op.array.dtype).reshape(op.array.shape).value
-    if not value.inputs or isinstance(op, View | MultiOp | Result) or isinstance(size, Dim):
+    if not value.inputs or isinstance(op, (View, MultiOp, Result)):
         return None
-    if size > FOLDING_LIMIT or op.bind({}) is not op or not all(map(_is_constant, value.inputs)):
+    if not all(map(_is_constant, value.inputs)) or op.bind({}) is not op:
+        return None
+    if isinstance(size := value.type.size, Dim) or size > FOLDING_LIMIT:
         return None
     return ops.constant(ops.static_value(Tensor(value)).copy()).value
 
@@ -101,6 +104,7 @@ def reshaped_source(broadcast: Value, shape: Shape) -> Shape | None:
     return None if significant(rest) else (*narrow, *rest)
 
 
+@rule(View)
 def merge_views(value: Value) -> Value | None:
     """Views settle as a broadcast of a transpose of a slice, so that like ones meet and merge."""
     match value:
@@ -127,9 +131,10 @@ def merge_views(value: Value) -> Value | None:
     return None
 
 
+@rule(Elementwise)
 def compute_before_broadcast(value: Value) -> Value | None:
     """f(broadcast(a), broadcast(b)) == broadcast(f(a, b)), which is less work."""
-    if not isinstance(value.op, Elementwise) or isinstance(value.op, Keep) or not value.type.shape:
+    if isinstance(value.op, Keep) or not value.type.shape:
         return None
     shape = value.type.shape
     if all(scalars := [scalar_of(x) for x in value.inputs]):
@@ -145,6 +150,7 @@ def compute_before_broadcast(value: Value) -> Value | None:
     return Broadcast(shape)(value.op(*map(Broadcast(small), sources)))
 
 
+@rule(Add | Sub | Mul | Div | Neg | Where | Cast | Pow)
 def simplify_arithmetic(value: Value) -> Value | None:
     """Only what holds for infinities and NaN too: x * 0 stays."""
     match value:

@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from onnxgrad.kernels import slots
+from onnxgrad.memory import ALIGNMENT
 from onnxgrad.plan.axes import round_up
 from onnxgrad.plan.regions import Buffer, Launch
-
-ALIGNMENT = 64
 
 
 def overwrite_in_place(launches: Sequence[Launch]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxgrad.codegen import Target
 from onnxgrad.dtypes import Array
-from onnxgrad.ir import Binding, Dim, Graph, Result, Shape, Value
+from onnxgrad.ir import Binding, Dim, Graph, Op, Result, Shape, Value
 from onnxgrad.kernels import launcher, slots
 from onnxgrad.ops import (
     Concat,
@@ -26,7 +26,8 @@ from onnxgrad.ops import (
 from onnxgrad.ops.views import Ints, row_major
 from onnxgrad.passes.fuse import Fused
 from onnxgrad.plan import nests
-from onnxgrad.plan.nests import Machine, Nest
+from onnxgrad.plan.fitting import Machine
+from onnxgrad.plan.nests import Nest
 from onnxgrad.plan.products import Tables, product_launch
 from onnxgrad.plan.programs import translate
 from onnxgrad.plan.regions import OFFSETS, Address, Buffer, Check, Launch, Region
@@ -60,6 +61,7 @@ class _Planner:
         self.timeline = Timeline(machine)
         self.tables = Tables()
         self.constants: list[Array] = []
+        self._ops: dict[Op, Op] = {}
         self._extents: dict[Dim, int] = {}
 
     def shape(self, shape: Shape) -> Ints:
@@ -69,6 +71,11 @@ class _Planner:
         if dim not in self._extents:
             self._extents[dim] = dim.at(self.binding)
         return self._extents[dim]
+
+    def _bound(self, op: Op) -> Any:
+        if op not in self._ops:
+            self._ops[op] = op.bind(self.binding)
+        return self._ops[op]
 
     def fresh(self, value: Value, slot: int | None = None) -> Region:
         return Region.fresh(value.type.dtype, self.shape(value.type.shape), slot)
@@ -89,13 +96,13 @@ class _Planner:
             case Fused():
                 return self._kernel(value, op, inputs)
             case View():
-                return self.timeline.view(op.bind(self.binding), inputs[0], shape)
+                return self.timeline.view(self._bound(op), inputs[0], shape)
             case Literal():
-                return Region.filled(op.bind(self.binding).evaluate(), shape)
+                return Region.filled(self._bound(op).evaluate(), shape)
             case Iota():
                 return Region(OFFSETS, dtype, shape, row_major(shape))
             case Constant() | Extents():
-                self.constants.append(array := op.bind(self.binding).evaluate())
+                self.constants.append(array := self._bound(op).evaluate())
                 buffer = Buffer(array.nbytes, slots.ABSOLUTE, array.ctypes.data)
                 return Region(buffer, dtype, shape, row_major(shape))
             case Concat(axis):
@@ -121,7 +128,7 @@ class _Planner:
         nest = None
         if translation.program is not None:
             checks = {
-                step: Check(x.op.bind(self.binding), x.type.dtype, x.origin)  # type: ignore[arg-type]
+                step: Check(self._bound(x.op), x.type.dtype, x.origin)
                 for step, x in translation.checks.items()
             }
             operands = [*(regions[x] for x in translation.reads), *stores]
@@ -151,7 +158,7 @@ class _Planner:
         """Where a kernel stores `output`. Whatever it will not store is filled in first."""
         match output.op:
             case Pad() as pad:
-                return self.timeline.fill_around(pad.bind(self.binding), result, domain)
+                return self.timeline.fill_around(self._bound(pad), result, domain)
             case Fold(view):
                 if output.op.overlapping_axes or math.prod(domain) != result.size:
                     self.timeline.fill(result, 0)

@@ -15,7 +15,8 @@ from onnxgrad.kernels.matmul import TILE_ROWS, MatMul, Packing, tile_vectors
 from onnxgrad.ops import Dot
 from onnxgrad.ops.views import Ints, permuted
 from onnxgrad.plan.axes import Axis, ceil_div, collapse, even_span, round_up
-from onnxgrad.plan.nests import Loops, Machine, Nest, bind_nest
+from onnxgrad.plan.fitting import Loops, Machine, fit_loops
+from onnxgrad.plan.nests import Nest
 from onnxgrad.plan.regions import Launch, Region
 
 DEPTH_SPAN = 1024
@@ -78,7 +79,7 @@ def product_launch(
     if b.stride(last) != 1 and extents[last] > 1 and [x.strides for x in along_depth] != [(1,)]:
         b = _with_last(b, last, row_major)
     c = Factor(result, dot.out)
-    following = dict(zip(dot.out, epilogue.axes(), strict=True)) if epilogue else {}
+    following = dict(zip(dot.out, epilogue.geometry().axes(), strict=True)) if epilogue else {}
 
     def axes(labels: Sequence[int]) -> list[Axis]:
         return collapse(
@@ -113,7 +114,10 @@ def product_launch(
     launch.reads, launch.writes = [a.region, b.region], [result]
     if epilogue is not None:
         *outer, lane = [Axis(x.extent, x.strides[3:]) for x in (*batch, *rows, columns)]
-        _attach(launch, bind_nest(epilogue, Loops(collapse(outer), [], lane), machine.target, True))
+        loops = Loops(tuple(collapse(outer)), (), lane)
+        _attach(
+            launch, epilogue.launch(fit_loops(epilogue.geometry(), loops, machine.target, True))
+        )
     return launch
 
 

@@ -11,7 +11,8 @@ from onnxgrad.ops import Pad, View
 from onnxgrad.ops.base import replaced
 from onnxgrad.ops.views import Ints
 from onnxgrad.plan import nests
-from onnxgrad.plan.nests import Machine, Nest
+from onnxgrad.plan.fitting import Machine
+from onnxgrad.plan.nests import Nest
 from onnxgrad.plan.regions import Buffer, Launch, Region
 
 
@@ -68,8 +69,17 @@ class Timeline:
         else:
             box = result
             for axis, (start, count) in enumerate(zip(map(int, pad.starts), inside, strict=True)):
-                self.fill(part(box, axis, 0, start), pad.fill)
-                self.fill(part(box, axis, start + count, box.shape[axis] - start - count), pad.fill)
+                ends = [
+                    part(box, axis, 0, start),
+                    part(box, axis, start + count, box.shape[axis] - start - count),
+                ]
+                if ends[0].shape == ends[1].shape:  # Both in one launch.
+                    gap = ends[1].start - box.start
+                    ends = [
+                        ends[0]._replace(shape=(2, *ends[0].shape), strides=(gap, *box.strides))
+                    ]
+                for end in filter(lambda end: end.size, ends):
+                    self.fill(end, pad.fill)
                 box = part(box, axis, start, count)
         return self.view(pad.region(inside), result, inside)
 

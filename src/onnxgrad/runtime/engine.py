@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Self
@@ -14,19 +14,12 @@ import numpy as np
 from onnxgrad.codegen import select_target
 from onnxgrad.dtypes import U8, Array, DType
 from onnxgrad.errors import ArgumentError, MemoryLimitError
-from onnxgrad.ops.parameter import aligned_empty
+from onnxgrad.memory import Recycler, address_of, aligned_zeros
 from onnxgrad.passes.pipeline import optional_passes
 from onnxgrad.runtime.workers import default_threads
 
-_pointer_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__
-#: Smaller results are not worth the time that it takes to align them.
-_ALIGN_FROM = 1 << 16
-
-
-def address_of(array: Array) -> int:
-    """`array.ctypes.data`, ten times quicker: the first field of NumPy's C struct."""
-    return _pointer_at(id(array) + _DATA_FIELD).value
+#: Smaller results come straight from NumPy.
+_LARGE = 1 << 17
 
 
 class Engine:
@@ -49,6 +42,7 @@ class Engine:
         self.target = select_target(target)
         self.debug = debug
         self.disabled = optional_passes(disable) | ({"fuse"} if debug else set())
+        self._recycler = Recycler()
         self.lock = threading.Lock()
         self.arena = np.empty(0, U8)
 
@@ -60,21 +54,27 @@ class Engine:
         _entered.set(_entered.get()[:-1])
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
-        """Memory for the arena or for a result."""
-        try:
-            return np.empty(shape, dtype) if size < _ALIGN_FROM else aligned_empty(shape, dtype)
-        except (MemoryError, ValueError):
-            raise MemoryLimitError(
-                f"the {size:,} bytes that this call needs are not to be had"
-            ) from None
+        """Memory for a result of `size` bytes."""
+        if size < _LARGE:
+            return np.empty(shape, dtype)
+        with _refusing(size):
+            return self._recycler.array(shape, dtype, size)
 
     def reserve(self, size: int) -> int:
         """The address of an arena of at least `size` bytes. The caller holds the lock."""
         if self.arena.size < size:
             self.arena = np.empty(0, U8)  # The old one goes first.
-            size = max(size, _ALIGN_FROM)
-            self.arena = self.allocate((size,), U8, size)
+            with _refusing(size):
+                self.arena = aligned_zeros((size,), U8)
         return address_of(self.arena)
+
+
+@contextmanager
+def _refusing(size: int) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ValueError):
+        raise MemoryLimitError(f"this call needs {size:,} bytes, which are not to be had") from None
 
 
 _entered: ContextVar[tuple[Engine, ...]] = ContextVar("engines", default=())

@@ -9,10 +9,11 @@ import numpy as np
 
 from onnxgrad.dtypes import I64, U8, Array
 from onnxgrad.kernels import slots
+from onnxgrad.memory import address_of
 from onnxgrad.plan import Plan
 from onnxgrad.plan.regions import Region
 from onnxgrad.plan.table import locate
-from onnxgrad.runtime.engine import Engine, address_of
+from onnxgrad.runtime.engine import Engine
 from onnxgrad.runtime.workers import team
 
 _Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64)

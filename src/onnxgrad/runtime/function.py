@@ -18,7 +18,7 @@ from onnxgrad.runtime.engine import Engine
 from onnxgrad.runtime.executable import Executable
 from onnxgrad.runtime.lazy import read
 from onnxgrad.runtime.profile import Profile, profile
-from onnxgrad.runtime.program import Program
+from onnxgrad.runtime.program import Program, collector_paused
 from onnxgrad.transforms import tree
 from onnxgrad.transforms.tracing import Specialisations, Traced, trace
 
@@ -139,6 +139,7 @@ class Function:
                     raise
                 self._pinned = tuple(sorted(names.union(self._pinned)))
 
+    @collector_paused()
     def _compile(
         self, arrays: Mapping[str, Array], types: list[TensorType], scope: Scope
     ) -> Compiled:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import json
 import math
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from onnxgrad.plan import Plan
 from onnxgrad.plan.regions import Buffer, Launch
@@ -73,5 +74,5 @@ def profile(plan: Plan, executable: Executable, calls: Iterable[Callable[[], obj
         marks[:] = [(0, time.perf_counter())]
         call()
         runs.append([end - start for (_, start), (_, end) in itertools.pairwise(marks)])
-    medians = map(statistics.median, zip(*runs[1:], strict=True))
+    medians = np.median(runs[1:], axis=0).tolist()
     return Profile(plan, [(plan.steps[n], t) for (n, _), t in zip(marks[1:], medians, strict=True)])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from onnxgrad.errors import ArgumentError, MemoryLimitError
@@ -13,6 +14,20 @@ from onnxgrad.passes.pipeline import PASSES, stages
 from onnxgrad.passes.recompute import Recomputation, Rung
 from onnxgrad.plan import Plan, make_plan
 from onnxgrad.runtime.engine import Engine
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes many objects and no cycles, and the collector would spend a quarter of the
+    time looking for some.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Program:
@@ -39,6 +54,7 @@ class Program:
             (g for step, g in stages(self.graph, self._disabled) if step == name), self.graph
         )
 
+    @collector_paused()
     def plan(
         self, shapes: Sequence[Sequence[int]], engine: Engine, memory_limit: int | None = None
     ) -> Plan:

@@ -16,7 +16,7 @@ from onnxgrad.codegen import compile_kernel, host_targets
 from onnxgrad.codegen.compiler import Definition
 from onnxgrad.dtypes import I64
 from onnxgrad.kernels import launcher
-from onnxgrad.ops.parameter import aligned_empty
+from onnxgrad.memory import aligned_zeros
 
 
 def default_threads() -> int:
@@ -50,8 +50,7 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._words = aligned_empty((launcher.RANGES + threads * launcher.LINE,), I64)
-        self._words.fill(0)
+        self._words = aligned_zeros((launcher.RANGES + threads * launcher.LINE,), I64)
         self._words[[launcher.THREADS, launcher.YIELD]] = threads, _yield_address()
         self._shared = self._words.data
         self._address = self._words.ctypes.data
