@@ -74,7 +74,7 @@ def start(names, peers):
     runs = {"onnxgrad, cold": "onnxgrad", "onnxgrad, warm": "onnxgrad"}
     runs |= {peer.replace("compile", "compile, cold"): peer for peer in peers if peer != "jax"}
     table("Launch to first step, s; peak resident memory, MB", "Workload", *runs)
-    for name in {"resnet18", "minilm"}.intersection(names):
+    for name in [name for name in names if name in ("resnet18", "minilm")]:
         caches = dict.fromkeys(
             ["ONNXGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], tempfile.mkdtemp(dir=FOLDER.name)
         )
@@ -100,7 +100,13 @@ def memory(names, peers):
         row(limit, size / 1e6, seconds * 1e3, result["same bits"])
 
 
-SUITES = {suite.__name__: suite for suite in (steps, chain, start, lengths, memory)}
+def planning(names, peers):
+    table("Planning", "Nodes", "Seconds", "Microseconds a node")
+    for result in (job("planning", layers) for layers in (125, 250, 500, 1000, 1500)):
+        row(result["nodes"], result["seconds"], result["seconds"] / result["nodes"] * 1e6)
+
+
+SUITES = {suite.__name__: suite for suite in (steps, chain, start, lengths, memory, planning)}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))

@@ -88,6 +88,22 @@ def limited(folder, name, share):
     }
 
 
+def planning(folder, layers):
+    """From a traced graph to its plan: every pass, and the arena's layout."""
+    import onnxgrad as og
+    from onnxgrad.runtime import Function
+
+    def loss(weights, x):
+        for weight in weights:
+            x = og.layer_norm(og.gelu(x @ weight) + x)
+        return x.sum()
+
+    arrays = {str(number): np.ones((64, 64), "f4") for number in range(int(layers) + 1)}
+    function = Function(lambda t: og.grad(loss)([*t.values()][1:], t["0"]), og.Engine(), {}, dict)
+    nodes = len(function.graph(arrays).nodes)
+    return {"nodes": nodes, "seconds": seconds_of(lambda: function.plan(arrays))}
+
+
 def chain(folder, engine):
     x, dy = workloads.chain_arrays()
     both = engines.chain(engine, x, dy)

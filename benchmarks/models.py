@@ -1,5 +1,6 @@
 """The benchmark networks as PyTorch has them. onnxgrad gets them as exported files."""
 
+import itertools
 import warnings
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 def mlp(widths, activation, dropout):
     layers = []
-    for inputs, outputs in zip(widths[:-2], widths[1:-1], strict=True):
+    for inputs, outputs in itertools.pairwise(widths[:-1]):
         layers += [nn.Linear(inputs, outputs), activation()] + [nn.Dropout(dropout)] * (dropout > 0)
     return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
 
@@ -95,7 +96,6 @@ def build(name, dropout):
 def export(model, example, path, training=True):
     """With a dynamic batch axis, and for token ids a dynamic length."""
     axes = {0: "batch"} if example.is_floating_point() else {0: "batch", 1: "length"}
-    state = {name: x.clone() for name, x in model.state_dict().items()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
@@ -110,4 +110,3 @@ def export(model, example, path, training=True):
             training=torch.onnx.TrainingMode.TRAINING if training else torch.onnx.TrainingMode.EVAL,
             do_constant_folding=not training,
         )
-    model.load_state_dict(state)  # Tracing has moved the running statistics.

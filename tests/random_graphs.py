@@ -1,4 +1,4 @@
-"""Seeded random tensor programs: views, broadcasts, shared values, reductions, products, dropouts."""
+"""Seeded random programs: views, broadcasts, shared values, reductions, products, dropouts."""
 
 import random
 

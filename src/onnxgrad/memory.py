@@ -49,7 +49,7 @@ class Recycler:
         with suppress(IndexError):
             block = spares.pop()
         block = aligned_zeros((size,), U8) if block is None else block
-        # Every view of the result keeps `owner` alive, so the block is spare only when all are gone.
+        # Every view of the result keeps `owner` alive, so the block is spare when all are gone.
         owner = np.frombuffer(block.data, dtype)
         weakref.finalize(owner, _give_back, weakref.ref(spares), block).atexit = False
         return owner.reshape(shape)

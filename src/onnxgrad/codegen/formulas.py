@@ -197,7 +197,7 @@ def _from_f16(bits: Vec) -> Vec:
 
 def _drop_bits(bits: Vec, count: int) -> Vec:
     """Shift right, rounding to the nearest and ties to even."""
-    return (bits + ((bits >> count) & 1) + (2 ** (count - 1) - 1)) >> count
+    return (bits + ((bits >> count) & 1) + ((1 << (count - 1)) - 1)) >> count
 
 
 def _to_bf16(x: Vec) -> Vec:

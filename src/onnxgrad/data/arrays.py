@@ -26,14 +26,17 @@ class Examples:
         if not self.count:
             raise InputError("the data has no examples")
 
+    def batch_count(self, size: int) -> int:
+        check_count("batch_size", size)
+        return -(-self.count // size)
+
     def batches(
         self, size: int, shuffle: np.random.Generator | None = None
     ) -> Iterator[tuple[dict[str, Array], int]]:
         """Each batch and its number of examples. The last may be short."""
-        check_count("batch_size", size)
         order = np.arange(self.count) if shuffle is None else shuffle.permutation(self.count)
-        for start in range(0, self.count, size):
-            rows = order[start : start + size]
+        for number in range(self.batch_count(size)):
+            rows = order[number * size : (number + 1) * size]
             yield (
                 {name: x.take(rows, 0) if x.ndim else x for name, x in self.arrays.items()},
                 len(rows),

@@ -7,7 +7,6 @@ traced stays valid for every size at which the guards hold.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -242,7 +241,7 @@ def _polynomial(terms: dict[Monomial, int]) -> Extent:
     return Dim(terms) if any(terms) else terms.get((), 0)
 
 
-def _floor_divide(numerator: Extent, denominator: Extent) -> Extent:
+def _floor_divide(numerator: Extent, denominator: Extent) -> Any:
     if denominator == 0:
         raise ZeroDivisionError("an extent is divided by zero")
     quotient, rest = _divide(numerator, denominator)
@@ -260,7 +259,7 @@ def _divide(numerator: Extent, denominator: Extent) -> tuple[Any, Extent]:
     divisor = _terms(denominator)
     leading = max(divisor, key=rank)
     quotient: Any = 0
-    for _ in range(math.prod((len(_terms(numerator)), len(divisor)))):
+    for _ in range(len(_terms(numerator)) * len(divisor)):
         terms = _terms(numerator)
         for monomial in sorted(terms, key=rank, reverse=True):
             factor, remainder = divmod(terms[monomial], divisor[leading])

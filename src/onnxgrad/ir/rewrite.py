@@ -54,7 +54,9 @@ def map_body(op: Op, transform: Callable[[Graph], Graph]) -> Op:
 class _Rewriter:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
-        self.rules_for = cache(lambda op: [x for x in rules if issubclass(op, _roots.get(x, Op))])
+        self.rules_for: Callable[[type], list[Rule]] = cache(
+            lambda op: [x for x in rules if issubclass(op, _roots.get(x, Op))]
+        )
         self.known: dict[tuple[object, ...], Value] = {}
         self.expanded: dict[Value, list[Value]] = {}
 

@@ -1,8 +1,8 @@
 """The native side of the runtime: walking a launch table, sharing out tiles, and loops.
 
-Each thread has a range of a launch's tiles, so that it meets the same data step after step. When its
-own are done it takes those of the others. A launch ends when its tiles are done, whoever did them,
-so a worker that is asleep or has lost its core holds nothing up.
+Each thread has a range of a launch's tiles, so that it meets the same data step after step. When
+its own are done it takes those of the others. A launch ends when its tiles are done, whoever did
+them, so a worker that is asleep or has lost its core holds nothing up.
 """
 
 from onnxgrad.codegen import Kernel, Pointer, Vec

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from onnxgrad import dtypes
 from onnxgrad.codegen import Kernel, Pointer, Variable, Vec, formulas, select
 from onnxgrad.codegen.vector import EvenRamp
-from onnxgrad.dtypes import F32, I64
+from onnxgrad.dtypes import F32, I64, U8
 from onnxgrad.kernels import slots
 from onnxgrad.kernels.program import (
     INNER,
@@ -26,10 +26,12 @@ from onnxgrad.kernels.program import (
     Store,
     Walk,
 )
+from onnxgrad.memory import ALIGNMENT
 from onnxgrad.ops import Require
 
 #: An epilogue finds its rows and lanes in this many bytes at the start of scratch memory.
 BOX_BYTES = 64
+PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,9 @@ class LoopNest:
     inner_axes: int
     lanes_inner: bool
     unroll: int  #: Vectors at a time; 0 for scalar code.
-    is_epilogue: bool = False
+    #: Its rows are long. The processor's own prefetching falls behind when a loop computes much.
+    streams: bool
+    is_epilogue: bool
 
     @property
     def schedule(self) -> Schedule:
@@ -225,8 +229,9 @@ class _Writer:
             for number in walk.reductions:
                 step, total = self._reduction(number), totals[number, place.lanes]
                 combined = step.reduction.combine.scalar(total.value, here[step.inputs[0]])
-                in_tail = self.nest.lanes_inner and place.mask is not None
-                total.value = select(place.mask, combined, total.value) if in_tail else combined
+                if self.nest.lanes_inner and place.mask is not None:
+                    combined = select(place.mask, combined, total.value)
+                total.value = combined
             for store in walk.stores:
                 self._store(store, here, place)
             position.value += place.lanes
@@ -256,6 +261,9 @@ class _Writer:
             cursor = EvenRamp(cursor, lanes)
         elif lanes > 1 and (scattered or access.source is not Source.MEMORY):
             cursor += self.k.iota(lanes)
+        elif lanes > self.narrow and self.nest.streams:
+            for offset in range(0, lanes * cursor.dtype.itemsize, ALIGNMENT):
+                (cursor.cast(U8) + (PREFETCH_BYTES + offset)).prefetch()
         return cursor, max(lanes, cursor.lanes)
 
     def _compute(self, number: int, known: dict[int, Vec], place: _Place) -> Vec:
@@ -274,7 +282,7 @@ class _Writer:
         return result.splat(place.lanes) if self.schedule.varies[number] & LANE else result
 
     def _store(self, store: Store, known: dict[int, Vec], place: _Place) -> None:
-        index = None if store.index is None else known[store.index]
+        index = None if store.indexed_by is None else known[store.indexed_by]
         pointer, lanes = self._address(store.operand, index, place)
         value = known[store.step].splat(lanes)
         if store.accumulate:

@@ -49,7 +49,7 @@ class Store(NamedTuple):
     step: int
     inner: bool  #: At every inner position, rather than once after them.
     accumulate: bool = False
-    index: int | None = None
+    indexed_by: int | None = None
 
 
 @dataclass(frozen=True)
@@ -157,11 +157,12 @@ class Schedule:
         stores = [
             store
             for store in self.program.stores
-            if store.inner and max(stages[store.step], stages[store.index or store.step]) == stage
+            if store.inner
+            and max(stages[store.step], stages[store.indexed_by or store.step]) == stage
         ]
         earlier = {x for walk in self.walks for x in walk.computes if steps[x].inputs}
         wanted = [steps[number].inputs[0] for number in reductions]
-        wanted += [x for store in stores for x in (store.step, store.index) if x is not None]
+        wanted += [x for store in stores for x in (store.step, store.indexed_by) if x is not None]
         needed: set[int] = set()
         while wanted:
             number = wanted.pop()
@@ -171,7 +172,7 @@ class Schedule:
         return Walk(sorted(needed - earlier), sorted(needed & earlier), reductions, stores)
 
     def reads_before(self, operand: int, store: Store) -> bool:
-        """Whether each element of `operand` is read, for the last time, before `store` writes it."""
+        """Whether each element of `operand` is last read before `store` writes it."""
         steps = self.program.steps
         reads = {
             n for n, step in enumerate(steps) if isinstance(step, Read) and step.operand == operand

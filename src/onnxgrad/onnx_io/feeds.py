@@ -81,9 +81,8 @@ def baked_batch(network: Network, types: Mapping[str, TensorType]) -> list[str]:
         baked += [name] if wrong else []
     for name in baked[1:]:
         if types[name].shape[0] != types[baked[0]].shape[0]:
-            raise InputError(
-                f"{baked[0]!r} is {types[baked[0]]} and {name!r} is {types[name]}: their batch sizes differ"
-            )
+            pair = f"{baked[0]!r} is {types[baked[0]]} and {name!r} is {types[name]}"
+            raise InputError(f"{pair}: their batch sizes differ")
     return baked
 
 

@@ -25,5 +25,5 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 def clear_contents(tensor: TensorProto) -> None:
     for kind in ("raw", "float", "int32", "int64", "double", "uint64", "external"):
-        tensor.ClearField(f"{kind}_data")  # type: ignore[arg-type]
+        tensor.ClearField(f"{kind}_data")
     tensor.ClearField("data_location")

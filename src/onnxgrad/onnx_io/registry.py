@@ -33,9 +33,9 @@ def onnx_op(
     """Register a function from tensors to a tensor, or to a list of them, as an ONNX op.
 
     It gets the node's inputs by position (None for an omitted one) and its attributes by name, with
-    the schema's defaults. So a parameter can serve as an attribute in old opsets and an input in new
-    ones. A parameter called `outputs` gets the number of outputs that the node names. The newest
-    `since` that is not above the file's opset wins.
+    the schema's defaults. So a parameter can serve as an attribute in old opsets and an input in
+    new ones. A parameter called `outputs` gets the number of outputs that the node names. The
+    newest `since` that is not above the file's opset wins.
 
     `fixed` lists the inputs that are settings rather than weights: nothing trains through them.
     """

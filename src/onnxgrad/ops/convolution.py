@@ -24,7 +24,7 @@ _MANY_FILTERS = 256
 
 @dataclass(frozen=True)
 class Conv(Composite):
-    """x is [batch, spatial..., channels]; w is [window..., group's channels, group, its filters]."""
+    """x is [batch, spatial..., channels]; w is [taps..., a group's channels, group, filters]."""
 
     windows: tuple[Window, ...]
 

@@ -72,7 +72,7 @@ class Iota(Op):
         return TensorType(I64, (self.length,))
 
     def evaluate(self) -> Array:
-        return np.arange(self.length, dtype=I64)
+        return np.arange(int(self.length), dtype=I64)
 
 
 def as_dtype(dtype: Any) -> DType:

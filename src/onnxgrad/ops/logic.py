@@ -49,7 +49,9 @@ class And(Elementwise):
 class Or(Elementwise):
     accepts = BITS
     evaluate = staticmethod(np.bitwise_or)
-    scalar = staticmethod(Vec.__or__)
+
+    def scalar(self, a: Vec, b: Vec) -> Vec:
+        return a | b
 
 
 class Xor(Elementwise):

@@ -77,4 +77,5 @@ def mse(prediction: Any, target: Any) -> Tensor:
             f"{prediction.type}: they need the same shape"
         )
     dtype = widened(prediction.dtype)
-    return ((prediction.astype(dtype) - target.astype(dtype)) ** 2).mean()
+    error = prediction.astype(dtype) - target.astype(dtype)
+    return ops.mean(error * error)

@@ -39,8 +39,8 @@ class Parameter(Tensor):
         if recording is not None:
             if self not in recording.reads:
                 recording.reads[self] = Input(self.type, self.name)()
-            return recording.writes.get(self) or recording.reads[self]
-        version = self._version and self._version()
+            return recording.writes.get(self, recording.reads[self])
+        version = None if self._version is None else self._version()
         if version is None:
             version = Constant(self.storage)
             self._version = weakref.ref(version)

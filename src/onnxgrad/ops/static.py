@@ -19,7 +19,7 @@ from onnxgrad.ops.logic import Cast, Comparison, Require, Where
 from onnxgrad.ops.reductions import Reduce
 from onnxgrad.ops.views import View
 
-#: Their NumPy meanings also hold for arrays of `Dim` objects, given concrete indices and conditions.
+#: Their NumPy meanings also hold for arrays of `Dim`s, given concrete indices and conditions.
 _SYMBOLIC = View | Concat | Gather | Where | Require | Comparison | Add | Sub | Mul | Neg | Abs
 
 

@@ -111,7 +111,7 @@ class Broadcast(View):
         return same(x.shape, self.shape)
 
     def evaluate(self, x: Array) -> Array:
-        return np.broadcast_to(x, self.shape)
+        return np.broadcast_to(x, list(map(int, self.shape)))
 
     def restride(self, shape: Ints, strides: Ints) -> tuple[Ints, int]:
         return tuple(0 if n == 1 else step for n, step in zip(shape, strides, strict=True)), 0
@@ -142,7 +142,7 @@ class Slice(View):
     def index(self) -> Any:
         """As a NumPy index."""
         axes = zip(self.starts, self.shape, self.steps, strict=True)
-        return np.ix_(*[start + step * np.arange(count) for start, count, step in axes])
+        return np.ix_(*[start + step * np.arange(int(count)) for start, count, step in axes])
 
     def evaluate(self, x: Array) -> Any:
         return x[self.index()]

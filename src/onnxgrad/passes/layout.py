@@ -121,22 +121,28 @@ def _width(value: Value) -> int:
     return hint((1, *significant(value.type.shape))[-1])
 
 
+def _suits(product: Value, transposed: Value, perm: tuple[int, ...]) -> bool:
+    """Whether the product could write the transposed layout at full speed."""
+    assert isinstance(product.op, Dot)
+    left, right, out = product.op.left, product.op.right, product.op.out
+    last = innermost(permuted(out, perm), transposed)
+    natural = map(innermost, (out, left, right), (product, *product.inputs))
+    is_wide = _width(transposed) >= min(_width(product), _NARROW)
+    return is_wide and last in natural and (last in left) != (last in right)
+
+
 def _absorb_result_transposes(graph: Graph) -> Graph:
-    """A product writes the layout that its one consumer wants, if its vector axis allows."""
+    """A product writes the layout that its first transpose wants. Other users see a view."""
+    wanted: dict[Value, tuple[int, ...]] = {}
+    for value in graph.nodes:
+        match value:
+            case Value(Transpose(perm), [Value(Dot()) as product]) if _suits(product, value, perm):
+                wanted.setdefault(product, perm)
 
     def visit(old: Value, inputs: list[Value]) -> Value:
-        match old.op, inputs:
-            case Transpose(perm), [Value(Dot(left, right, out), [a, b]) as product] if (
-                graph.uses[old.inputs[0]] == 1
-            ):
-                wanted = permuted(out, perm)
-                last = innermost(wanted, old)
-                natural = innermost(out, product), innermost(left, a), innermost(right, b)
-                wide_enough = _width(old) >= min(_width(product), _NARROW)
-                if last in natural and (last in left) != (last in right) and wide_enough:
-                    return Value(
-                        Dot.labelled(left, right, wanted), (a, b), old.type, product.origin
-                    )
+        if isinstance(dot := old.op, Dot) and (perm := wanted.get(old)):
+            turned = Dot.labelled(dot.left, dot.right, permuted(dot.out, perm))
+            return Transpose(inverse(perm))(turned(*inputs))
         return Value(map_body(old.op, _absorb_result_transposes), tuple(inputs), old.type)
 
     return rebuild(graph, visit)
@@ -165,4 +171,7 @@ RULES: list[Rule] = [
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    return _keep_only_padded(_absorb_result_transposes(rewrite(graph, RULES)))
+    graph = rewrite(
+        graph, [simplify.remove_identity, simplify.merge_views, absorb_operand_transposes]
+    )
+    return _keep_only_padded(rewrite(_absorb_result_transposes(graph), RULES))

@@ -142,11 +142,10 @@ def recognise_silu(value: Value) -> Value | None:
 
 def _probabilities(value: Value) -> tuple[Value, Dropout | None, list[Value]] | None:
     """The softmax that `value` is, after at most one dropout; that dropout, and its key."""
-    dropout, keys = None, []
     match value:
-        case Value(Result(0), [Value(Dropout(with_mask=False) as dropout, [value, *keys])]):
-            pass
-    return (value, dropout, keys) if isinstance(value.op, Softmax) else None
+        case Value(Result(0), [Value(Dropout(with_mask=False) as dropout, [x, key])]):
+            return (x, dropout, [key]) if isinstance(x.op, Softmax) else None
+    return (value, None, []) if isinstance(value.op, Softmax) else None
 
 
 def _scaled_product(value: Value) -> tuple[float, Value] | None:

@@ -21,7 +21,7 @@ from onnxgrad.passes.fuse import Fused, ViewCopier
 
 #: The time to move a byte, in floating-point operations.
 BYTE_COST = 8
-#: The footprint is judged by this norm over time. Unlike the peak, it rewards every step on the way.
+#: The footprint is judged by this norm over time. Unlike the peak, it rewards every small step.
 NORM = 8
 
 Kept: TypeAlias = frozenset[Value]

@@ -25,7 +25,7 @@ TILES_PER_THREAD = 8
 PART_ALONG_LANES = 1 << 14
 PART_ACROSS_LANES = 64
 GATHER_COST = 24
-LONG_ROW = 2048
+LONG_ROW = 4096
 
 
 class Machine(NamedTuple):
@@ -124,9 +124,11 @@ def fit_loops(
     """The kernel for these loops, and every argument but those that say what a tile is."""
     program, operands = geometry.program, geometry.operands
     accesses = tuple([_access(layout, number, loops) for number, layout in enumerate(operands)])
-    unroll = _unroll(program, accesses, loops.lane, target) if loops.lane else 0
+    is_long = loops.lane is not None and loops.lane.extent >= LONG_ROW
+    streams = is_long and not is_epilogue and (loops.lanes_inner or not loops.inner)
+    unroll = _unroll(program, accesses, streams, target) if loops.lane else 0
     shape = len(loops.rows), len(loops.inner), loops.lanes_inner
-    kernel = LoopNest(program, accesses, *shape, unroll, is_epilogue)
+    kernel = LoopNest(program, accesses, *shape, unroll, streams, is_epilogue)
     named = [(f"row{n}", axis) for n, axis in enumerate(loops.rows)]
     named += [(f"inner{n}", axis) for n, axis in enumerate(loops.inner)]
     arguments = {name: axis.extent for name, axis in named}
@@ -179,13 +181,13 @@ def _access(layout: Layout, number: int, loops: Loops) -> Access:
     return Access(source, varies, strided=lane not in (0, 1))
 
 
-def _unroll(program: Program, accesses: tuple[Access, ...], lane: Axis, target: Target) -> int:
+def _unroll(program: Program, accesses: tuple[Access, ...], streams: bool, target: Target) -> int:
     """Enough independent vectors to hide latency."""
     if any(access.strided for access in accesses):
         return 1
     is_random = any(isinstance(step, Apply) and isinstance(step.op, Keep) for step in program.steps)
     # The generator is one long chain, and gives two vectors at a time.
-    return target.registers // (4 if is_random and lane.extent >= LONG_ROW else 8)
+    return target.registers // (4 if is_random and streams else 8)
 
 
 def _overwrites(geometry: Geometry, kernel: LoopNest) -> dict[int, list[int]]:

@@ -75,7 +75,6 @@ def copy_program(dtype: DType) -> Program:
     return Program((Read(0, dtype),), (Store(1, 0, inner=False),))
 
 
-@cache
 def _total_program(reduction: type[Reduce], dtype: DType) -> Program:
     return Program((Read(0, dtype), Combine(reduction, dtype, (0,))), (Store(1, 1, inner=False),))
 

@@ -90,7 +90,7 @@ class Timeline:
         return region.buffer.first >= self.loop_start
 
     def deliver(self, source: Region, destination: Region) -> None:
-        """Get `source` into memory that nothing else uses: without a copy, if it can be made there."""
+        """Get `source` into memory that is for it alone: with no copy, if it can be made there."""
         if self._is_movable(source) and destination.is_row_major:
             source.buffer.move_into(*destination.address)
             destination.buffer.has_parts = True

@@ -69,5 +69,5 @@ class Executable:
         slot, offset = locate(region.address)
         first = (ctypes.c_char * region.dtype.itemsize).from_address(self._words[slot] + offset)
         strides = [stride * region.dtype.itemsize for stride in region.strides]
-        element = np.frombuffer(first, U8).view(region.dtype)
+        element = np.frombuffer(memoryview(first), U8).view(region.dtype)
         return np.lib.stride_tricks.as_strided(element, region.shape, strides, writeable=False)

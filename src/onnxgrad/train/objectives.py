@@ -20,7 +20,7 @@ Batch: TypeAlias = Mapping[str, Tensor]
 
 class Measured(NamedTuple):
     loss: Tensor
-    count: Extent  #: The targets that the loss is the mean of.
+    targets: Extent  #: How many the loss is the mean of.
     metrics: dict[str, Tensor]  #: Means over the same targets.
 
 

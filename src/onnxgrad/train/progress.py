@@ -1,22 +1,23 @@
-"""The progress bar of `fit`, on standard error."""
+"""A progress bar on standard error."""
 
 from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Self
 
 _REFRESH_SECONDS = 0.1
 
 
 class Progress:
-    def __init__(self, epochs: int, batches: int, show: bool | None) -> None:
-        self._epochs, self._batches = epochs, batches
-        self._done, self._due = 0, 0.0
+    """With `show=None` it shows only on a terminal."""
+
+    def __init__(self, total: int, show: bool | None) -> None:
+        self._total, self._done, self._due = total, 0, 0.0
         self._bar = None
         if sys.stderr.isatty() if show is None else show:
-            from rich import console, progress  # Slow to import, and most steps need no bar.
+            from rich import console, progress  # Slow to import, and most programs need no bar.
 
             self._bar = progress.Progress(
                 progress.TextColumn("{task.description}"),
@@ -26,7 +27,7 @@ class Progress:
                 console=console.Console(stderr=True, highlight=False),
                 auto_refresh=False,  # Its thread would take a core from the workers.
             )
-            self._task = self._bar.add_task("compiling", total=epochs * batches)
+            self._task = self._bar.add_task("compiling", total=total)
 
     def __enter__(self) -> Self:
         if self._bar is not None:
@@ -35,19 +36,14 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
-            self._bar.update(self._task, completed=self._done)
             self._bar.stop()
 
-    def advance(self, loss: float) -> None:
+    def advance(self, describe: Callable[[], str]) -> None:
         self._done += 1
-        if self._bar is not None and (
-            time.monotonic() > self._due or not self._done % self._batches
-        ):
+        if self._bar is not None and (time.monotonic() > self._due or self._done == self._total):
             self._due = time.monotonic() + _REFRESH_SECONDS
-            text = f"epoch {(self._done - 1) // self._batches + 1}/{self._epochs}  loss {loss:.4f}"
-            self._bar.update(self._task, completed=self._done, description=text, refresh=True)
+            self._bar.update(self._task, completed=self._done, description=describe(), refresh=True)
 
-    def finish_epoch(self, record: Mapping[str, float]) -> None:
+    def print(self, line: str) -> None:
         if self._bar is not None:
-            parts = [f"{name.replace('_', ' ')} {value:.4g}" for name, value in record.items()]
-            self._bar.console.print("  ".join(parts))
+            self._bar.console.print(line, markup=False)

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxgrad import ops
 from onnxgrad.dtypes import F64, U64
-from onnxgrad.errors import ArgumentError, NonFiniteError
+from onnxgrad.errors import ArgumentError, InputError, NonFiniteError
 from onnxgrad.ir import located
 from onnxgrad.names import listed
 from onnxgrad.ops import Parameter, Tensor, context
@@ -40,11 +40,11 @@ class Step:
         """The loss and the gradient's norm. Unless it `updates`, the gradient is only added up."""
         recording = context.trace.get()
         assert recording is not None
+        if {x.size == 0 for x in batch.values() if x.shape} == {True}:
+            raise InputError("the batch is empty")
         keys = context.KeyStream(ops.fold_in(self.key, self.batches))
         with context.setting(context.mode, context.Mode(True, keys, self.batch_norm, True)):
             loss, count, _ = self.objective(batch)
-        if count == 0:
-            raise ArgumentError("the batch is empty")
         loss, gradients = self._differentiate(loss, recording)
         if self.accumulates:
             gradients = self._accumulate(gradients, ops.tensor(count, F64), updates)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -33,8 +32,8 @@ Patterns = str | Iterable[str] | None
 class Trainer:
     """Trains `model` in place. A step is one native call, and one that fails changes nothing.
 
-    `loss` is "cross_entropy" (the default) or "mse", which compare the model's first output with the
-    batch's one entry that is not an input; or a function of one mapping that holds the batch's
+    `loss` is "cross_entropy" (the default) or "mse", which compare the model's first output with
+    the batch's one entry that is not an input; or a function of one mapping that holds the batch's
     entries and the model's named tensors. `objective(model, batch)`, in its place, may call the
     model as it likes. `train` and `freeze` are globs over the parameters' names.
     """
@@ -122,32 +121,39 @@ class Trainer:
         *,
         progress: bool | None = None,
     ) -> list[dict[str, float]]:
-        """Train on shuffled batches. Gives each epoch's mean "loss", and its "validation_*" results.
+        """Train on shuffled batches. Gives each epoch's mean "loss" and "validation_*" results.
 
         Progress is shown on a terminal, unless `progress` says otherwise.
         """
         check_count("epochs", epochs)
-        check_count("batch_size", batch_size)
         examples = Examples(_conformed(self.model, data))
         if validation is not None:  # A fault in it should not wait for the end of an epoch.
             validation = _conformed(self.model, validation)
             self._measure.compiled(next(Examples(validation).batches(batch_size))[0])
         history = []
-        with Progress(epochs, math.ceil(examples.count / batch_size), progress) as shown:
+        with Progress(epochs * examples.batch_count(batch_size), progress) as shown:
             for _ in range(epochs):
-                shuffle = np.random.default_rng([int(self._step.key.storage), self._epochs])
-                total = seen = 0.0
-                for batch, count in examples.batches(batch_size, shuffle):
-                    total, seen = total + count * self.step(batch), seen + count
-                    shown.advance(total / seen)
-                self._epochs += 1
-                record = {"epoch": self._epochs, "loss": total / seen}
+                loss = self._epoch(examples, batch_size, shown)
+                record = {"epoch": self._epochs, "loss": loss}
                 if validation is not None:
                     results = self.evaluate(validation, batch_size)
                     record |= {f"validation_{name}": value for name, value in results.items()}
                 history.append(record)
-                shown.finish_epoch(record)
+                shown.print("  ".join(f"{name} {value:.4g}" for name, value in record.items()))
         return history
+
+    def _epoch(self, examples: Examples, batch_size: int, shown: Progress) -> float:
+        shuffle = np.random.default_rng([int(self._step.key.storage), self._epochs])
+        total = seen = 0.0
+
+        def describe() -> str:
+            return f"epoch {self._epochs + 1}  loss {total / seen:.4f}"
+
+        for batch, count in examples.batches(batch_size, shuffle):
+            total, seen = total + count * self.step(batch), seen + count
+            shown.advance(describe)
+        self._epochs += 1
+        return total / seen
 
     def evaluate(self, data: Mapping[str, Any], batch_size: int = 32) -> dict[str, float]:
         """The mean loss in inference mode, and the accuracy if the loss is "cross_entropy"."""

@@ -31,7 +31,7 @@ from onnxgrad.passes.patterns import number_of
 def backward(
     outputs: Sequence[Tensor], cotangents: Sequence[Tensor], wrt: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor | None]]:
-    """The gradient of sum(output * cotangent) for each of `wrt`; None where no output depends on it.
+    """The gradient of sum(output * cotangent) for each of `wrt`; None where no output needs it.
 
     Each of `wrt` is a result of `ops.watch` or an input of the trace, such as a parameter. The
     outputs are returned too, as the same values computed from what the gradients share.

@@ -72,7 +72,7 @@ def _batch_scan(scan: Scan, inputs: list[Mapped], size: Extent) -> list[Tensor]:
 
 
 def _axis_of_each_leaf(axes: Any, values: Any, option: str) -> list[int | None]:
-    """`axes` is one axis or None for all of `values`, or a nest of those in the form of `values`."""
+    """`axes` is one axis or None for all of `values`, or a nest of those in the same form."""
     if axes is None or isinstance(axes, int):
         return [axes] * len(tree.flatten(values)[0])
     if isinstance(axes, dict) and isinstance(values, dict) and axes.keys() == values.keys():

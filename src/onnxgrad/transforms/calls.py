@@ -58,7 +58,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return jitted
 
 
-def _signature(leaves: Sequence[Any]) -> Hashable:
+def _signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
     signature = tuple([(x.dtype, x.ndim) if tree.is_array(x) else (type(x), x) for x in leaves])
     try:
         hash(signature)

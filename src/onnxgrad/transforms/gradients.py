@@ -80,7 +80,7 @@ def _scalar(result: Any) -> Tensor:
 
 
 def _computed_together(items: list[Any], start: int) -> list[Any]:
-    """Make the tensors results of one call, so that reading each does not repeat what they share."""
+    """Make the tensors results of one call, so that what they share is computed once."""
     if context.trace.get() is not None:
         return items
     values = [x.value for x in items if isinstance(x, Tensor)]

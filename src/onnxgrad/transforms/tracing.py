@@ -89,7 +89,7 @@ class Specialisations(Generic[T]):
         def abstract(extent: Any, is_dynamic: bool) -> Extent:
             if is_dynamic and extent > 1 and extent not in symbols:
                 symbols[extent] = scope.symbol(extent)
-            return symbols[extent] if is_dynamic and extent > 1 else extent  # type: ignore[no-any-return]
+            return symbols[extent] if is_dynamic and extent > 1 else extent
 
         symbolic = [
             x.with_shape(tuple(abstract(n, axis in axes) for axis, n in enumerate(x.shape)))

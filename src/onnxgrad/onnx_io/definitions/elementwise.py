@@ -20,7 +20,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Cos": ops.cos,
     "Erf": lambda x: ops.erf(x).astype(x.dtype),
     "Exp": ops.exp,
-    "HardSwish": lambda x: x * hard_sigmoid(x, 1 / 6, 0.5),
+    "HardSwish": lambda x: x * ops.clip(x / 6 + 0.5, 0, 1),
     "Identity": lambda x: x,
     "Log": ops.log,
     "Mish": lambda x: x * ops.tanh(ops.softplus(x)),

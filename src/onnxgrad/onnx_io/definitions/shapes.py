@@ -111,10 +111,11 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str)
     )
     pairs = zip(ends[: len(ends) // 2], ends[len(ends) // 2 :], strict=True)
     widths = dict(zip(chosen, pairs, strict=True))
+    everywhere = [widths.get(axis, (0, 0)) for axis in range(x.ndim)]
     if choice("mode", mode, "constant", "edge", "reflect", "wrap") == "constant":
         fill = 0 if value is None else number(value)
-        return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], fill)
-    x = ops.pad(x, [tuple(min(n, 0) for n in widths.get(axis, (0, 0))) for axis in range(x.ndim)])
+        return ops.pad(x, everywhere, fill)
+    x = ops.pad(x, [(min(before, 0), min(after, 0)) for before, after in everywhere])
     for axis, (before, after) in widths.items():
         if before > 0 or after > 0:
             extent = x.shape[axis]

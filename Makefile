@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint peers benchmark
+
+demo: $(VENV)/.demo
+	$(BIN)/onnxgrad demo --folder build/demo
+	$(BIN)/python examples/check_with_onnxruntime.py \
+		build/demo/tuned.onnx build/demo/test.npz build/demo/answers.npz
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n auto --ignore tests/peers
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+peers: $(VENV)/.peers
+	$(BIN)/pytest tests/peers
+
+benchmark: $(VENV)/.benchmark
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra of pyproject.toml.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

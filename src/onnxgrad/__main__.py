@@ -1,0 +1,3 @@
+from onnxgrad.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The `onnxgrad` command."""
+
+from onnxgrad.cli.app import main
+
+__all__ = ["main"]

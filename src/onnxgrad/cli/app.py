@@ -1,0 +1,28 @@
+"""The commands, and the one place where errors become messages."""
+
+import sys
+import warnings
+
+import typer
+
+from onnxgrad.cli import demo, profile, run, train
+from onnxgrad.cli.common import note
+from onnxgrad.errors import Error
+
+app = typer.Typer(
+    help="Differentiate, train and run ONNX models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, train.train, run.run, profile.profile):
+    app.command()(command)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+    try:
+        app(prog_name="onnxgrad")
+    except Error as error:
+        note(f"error: {error}")
+        sys.exit(1)

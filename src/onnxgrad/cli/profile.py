@@ -1,0 +1,121 @@
+"""`onnxgrad profile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from onnxgrad.cli import common
+from onnxgrad.data import Examples, read_npz
+from onnxgrad.dtypes import F32, FLOATS, Array
+from onnxgrad.files import replacing
+from onnxgrad.model import Model, load
+from onnxgrad.ops import Tensor
+from onnxgrad.plan.picture import arena_svg
+from onnxgrad.runtime import Function
+from onnxgrad.runtime.profile import Profile
+from onnxgrad.train import Trainer
+from onnxgrad.train.objectives import Batch
+
+#: The extent that made-up data has on dynamic axes other than the first.
+MADE_UP_EXTENT = 64
+
+
+def profile(
+    model_path: common.ModelPath,
+    data: Annotated[
+        Path | None,
+        typer.Argument(metavar="[DATA]", help=f"{common.DATA_HELP} By default, made up."),
+    ] = None,
+    inference: Annotated[bool, typer.Option(help="Profile a run, not a training step.")] = False,
+    batch_size: int = 16,
+    target: common.Target = None,
+    loss: common.Loss = None,
+    memory_limit: Annotated[int | None, typer.Option(metavar="BYTES")] = None,
+    disable: Annotated[
+        list[str] | None, typer.Option(metavar="PASS", help="Switch a pass off.")
+    ] = None,
+    top: Annotated[int, typer.Option(help="How many rows to show.")] = 20,
+    trace: Annotated[Path | None, typer.Option(help="Write a Chrome trace (.json).")] = None,
+    arena: Annotated[Path | None, typer.Option(help="Write a picture of the arena (.svg).")] = None,
+    plan: Annotated[Path | None, typer.Option(help="Write the launches, as text.")] = None,
+    graph: Annotated[
+        Path | None, typer.Option(help="Write the graph: Graphviz if .dot, else text.")
+    ] = None,
+    after: Annotated[
+        str | None, typer.Option(metavar="PASS", help="The pass that --graph follows.")
+    ] = None,
+    device: common.Device = "cpu",
+    threads: common.Threads = None,
+) -> None:
+    """Time a training step of MODEL by ONNX node, and show its memory plan."""
+    for output in filter(None, (trace, arena, plan, graph)):
+        common.check_output(output, model_path, data)
+    model = load(model_path, device, threads=threads, disable=disable or ())
+    arrays = _made_up(model, batch_size) if data is None else read_npz(data)
+    labelled = not inference and (target or not arrays.keys() <= model.network.inputs.keys())
+    target = common.find_target(model, arrays, target) if labelled else None
+    batch = common.select(model, arrays, target)
+    if data is not None:
+        batch, _ = next(Examples(batch).batches(batch_size))
+    if inference:
+        subject: Trainer | Function = model.runner()
+    elif target is not None:
+        subject = Trainer(
+            model, loss or common.default_loss(batch[target]), memory_limit=memory_limit
+        )
+    else:
+        common.note("no target: the loss is the mean square of the first output")
+        subject = Trainer(model, objective=_mean_square, memory_limit=memory_limit)
+    if graph is not None:
+        shown = subject.graph(batch, after)
+        _write(graph, shown.to_dot() if graph.suffix in (".dot", ".gv") else str(shown))
+    result = subject.profile(batch)
+    _show(result, top)
+    for path, text in (
+        (trace, result.chrome_trace),
+        (arena, lambda: arena_svg(result.plan)),
+        (plan, result.plan.__str__),
+    ):
+        if path is not None:
+            _write(path, text())
+
+
+def _made_up(model: Model, batch_size: int) -> dict[str, Array]:
+    """Noise for floats. Ones for the rest: a valid token id, and a mask that hides nothing."""
+    rng, arrays = np.random.default_rng(0), {}
+    for name, port in model.inputs.items():
+        axes = enumerate(port.shape or ())
+        shape = [
+            n if isinstance(n, int) else MADE_UP_EXTENT if axis else batch_size for axis, n in axes
+        ]
+        dtype = F32 if port.dtype is None else port.dtype
+        arrays[name] = np.asarray(
+            rng.normal(size=shape) if dtype in FLOATS else np.ones(shape), dtype
+        )
+    return arrays
+
+
+def _mean_square(model: Model, batch: Batch) -> Tensor:
+    return (next(iter(model(batch).values())) ** 2).mean()
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+    print(f"wrote {path}")
+
+
+def _show(result: Profile, top: int) -> None:
+    plan, rows = result.plan, result.rows()
+    print(
+        f"{result.seconds * 1e3:.3f} ms on {plan.threads} threads ({plan.target.name}); "
+        f"{plan.launches} launches of {plan.kernels} kernels; {plan.peak_bytes:,} peak bytes\n"
+    )
+    print(f"{'ms':>9} {'share':>6} {'GFLOP/s':>8} {'GB/s':>6} {'launches':>8}  source")
+    for name, launches, seconds, flops, traffic in rows[:top]:
+        rates = f"{flops / seconds / 1e9:8.1f} {traffic / seconds / 1e9:6.1f}"
+        print(f"{seconds * 1e3:9.3f} {seconds / result.seconds:6.1%} {rates} {launches:8}  {name}")
+    if rest := rows[top:]:
+        print(f"{sum(row.seconds for row in rest) * 1e3:9.3f} in {len(rest)} more")
