@@ -97,7 +97,7 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert (form is None) == (expected_form is None)
     for a, b in zip(map(np.asarray, actual), map(np.asarray, expected), strict=True):
         assert a.shape == b.shape
-        if b.dtype.kind in "iub":
+        if b.dtype.kind in "iubOU":
             np.testing.assert_array_equal(a, b)
         else:
             np.testing.assert_allclose(a.astype(float), b.astype(float), tolerance, tolerance)

@@ -24,8 +24,7 @@ import onnxgrad as og
 from onnxgrad.passes.pipeline import PASSES
 from onnxgrad.plan import arena
 from onnxgrad.plan.picture import arena_svg
-from onnxgrad.plan.regions import Launch, Region
-from onnxgrad.plan.table import locate
+from onnxgrad.plan.regions import Launch, Region, locate
 
 X = normal(6, 40)
 

@@ -89,8 +89,8 @@ def test_vmap_matches_a_loop(case, shared):
 def test_every_kernel_compiles_for_targets_that_cannot_run_here(target):
     kernels = {launcher.walk_table, launcher.serve}
     for case in CASES:
-        program = function_of(with_gradients(case)).compiled(named(case.arrays(np.float32))).program
-        for step in make_plan(program.fused, {}, (), target, 2).steps:
+        graph = function_of(with_gradients(case)).graph(named(case.arrays(np.float32)), "order")
+        for step in make_plan(graph, {}, (), target, 2).steps:
             kernels |= {launch.definition for launch in (step, step.epilogue) if launch}
     assembly = "".join(emit_assembly(kernel, target) for kernel in kernels)
     marks = {"neon": "fmla", "avx512": "zmm", "avx2": "ymm", "sse4": "xmm"}

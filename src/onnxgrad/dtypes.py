@@ -28,6 +28,15 @@ INTEGERS: frozenset[DType] = frozenset(
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {BOOL}
 ALL = NUMBERS | {BOOL}
+#: The 8-, 4- and 2-bit types, a byte to an element. Kernels only move them and take their bits.
+STORAGE: frozenset[DType] = frozenset(
+    np.dtype(getattr(ml_dtypes, name))
+    for name in (
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+        *("float4_e2m1fn", "int4", "uint4", "int2", "uint2"),
+    )
+)
+HELD = ALL | STORAGE
 
 
 def widened(dtype: DType) -> DType:
@@ -47,3 +56,15 @@ def highest(dtype: DType) -> float:
     if dtype in FLOATS:
         return np.inf
     return True if dtype == BOOL else int(np.iinfo(dtype).max)
+
+
+def native(dtype: DType) -> DType:
+    """In this machine's byte order."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def bits_of(dtype: DType) -> int:
+    """How many bits of an element count. Files pack the types that have fewer than 8."""
+    if dtype not in STORAGE:
+        return 8 * dtype.itemsize
+    return int((ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits)

@@ -14,10 +14,10 @@ from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.errors import ArgumentError, DTypeError, InputError, ShapeError, UnsupportedError
 from onnxgrad.names import near
 from onnxgrad.onnx_io import Network, Port, feeds
-from onnxgrad.onnx_io.execute import stored_tensor
+from onnxgrad.onnx_io.execute import stored_value
 from onnxgrad.ops import Parameter, Tensor, context
 from onnxgrad.runtime import Engine, Function
-from onnxgrad.transforms import backward, vmap
+from onnxgrad.transforms import backward, tree, vmap
 
 # Further arguments of compiled functions. No ONNX name holds a NUL.
 _SEED = "\0seed"
@@ -53,7 +53,6 @@ class Model:
         self.engine = engine
         self._names = {*network.inputs, *network.constants}
         self._names.update(name for node in network.nodes for name in node.outputs if name)
-        self._is_random = any(node.op_type == "Dropout" for node in network.nodes)
         self._functions: BoundedCache[Hashable, Function] = BoundedCache(16)
 
     @property
@@ -68,7 +67,7 @@ class Model:
 
     @property
     def inputs(self) -> dict[str, Port]:
-        """The inputs that must be fed."""
+        """The inputs that have no default in the file."""
         network = self.network
         return {
             name: port for name, port in network.inputs.items() if name not in network.constants
@@ -84,7 +83,7 @@ class Model:
         """The model as a function of tensors. Its Dropout nodes drop inside `og.training`."""
         names = self._known(outputs, self.network.outputs)
         tensors = self.tensors(inputs)
-        return {name: Tensor(tensors[name].value) for name in names}
+        return tree.map_leaves(ops.tensor, {name: tensors[name] for name in names})
 
     def tensors(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Every named tensor of the graph. Only those that are used are ever computed."""
@@ -141,7 +140,7 @@ class Model:
         with self.engine.lock:
             onnx_io.write_network(self.network, Path(path), keep_dropout)
 
-    def conformed(self, arrays: Mapping[str, Any]) -> dict[str, Array]:
+    def conformed(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """The arrays in the types of the inputs that they feed. Others only become arrays."""
         ports = self.network.inputs
         return {
@@ -153,7 +152,7 @@ class Model:
 
     def seeded(self, inputs: Mapping[str, Any], seed: int | None) -> Mapping[str, Any]:
         """The arguments of a compiled function of this model."""
-        if seed is None or not self._is_random:
+        if seed is None:
             return inputs
         return {**feeds.as_mapping(inputs), _SEED: context.seed_bits(seed)}
 
@@ -180,17 +179,14 @@ class Model:
 
     def _fed(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         feeds.check_names(self.network, feeds.as_mapping(inputs))
-        fed = {}
-        for name, data in inputs.items():
-            port = self.network.inputs[name]
-            x = data if isinstance(data, Tensor) else ops.tensor(feeds.conform(port, data))
-            fed[name] = x.astype(feeds.wanted_dtype(port, x.dtype))
-        return fed
+        ports = self.network.inputs
+        return {name: feeds.as_traced(ports[name], data) for name, data in inputs.items()}
 
     def _execute(
         self, fed: dict[str, Tensor], replaced: dict[str, Tensor], watched: Collection[str]
     ) -> dict[str, Tensor]:
-        baked = feeds.baked_batch(self.network, {name: x.type for name, x in fed.items()})
+        types = {name: x.type for name, x in fed.items() if isinstance(x, Tensor)}
+        baked = feeds.baked_batch(self.network, types)
         if baked and watched:
             raise UnsupportedError(
                 "feed this model one example to get its inner tensors' gradients"
@@ -204,10 +200,10 @@ class Model:
                 return on_examples({})
             each = vmap(on_examples)({name: ops.expand_dims(fed[name], 1) for name in baked})
         except ShapeError as error:
-            shown = ", ".join(f"{name!r} is {x.type}" for name, x in fed.items())
+            shown = ", ".join(f"{name!r} is {type}" for name, type in types.items())
             raise ShapeError(f"{error} (of the inputs, {shown})") from error
-        joined = {name: y.squeeze(1) if y.shape[1:2] == (1,) else y for name, y in each.items()}
-        stored = {name: stored_tensor(x) for name, x in self.network.constants.items()}
+        joined = tree.map_leaves(lambda y: y.squeeze(1) if y.shape[1:2] == (1,) else y, each)
+        stored = {name: stored_value(x) for name, x in self.network.constants.items()}
         return joined | stored | fed | replaced
 
     def _gradients(
@@ -217,7 +213,7 @@ class Model:
         fed, constants = self._fed(given), self.network.constants
         fed |= {name: ops.watch(fed[name]) for name in sources if name in fed}
         leaves = {
-            stored: ops.watch(stored_tensor(stored))
+            stored: ops.watch(stored_value(stored))
             for name, stored in constants.items()
             if name in sources and name not in fed
         }

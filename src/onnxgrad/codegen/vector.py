@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxgrad.codegen.emitter import Emitter, llvm_type, mangled
-from onnxgrad.dtypes import BOOL, F32, F64, HALVES, I32, DType
+from onnxgrad.dtypes import BOOL, F32, F64, HALVES, I32, STORAGE, DType
 
 Operand: TypeAlias = "Vec | float"
 
@@ -254,7 +254,7 @@ def _literal(value: float, dtype: DType) -> str:
         return "true" if value else "false"
     if dtype in (F32, F64):
         return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
-    if dtype in HALVES:
-        value = int(np.array(value, dtype).view(np.uint16))
+    if dtype in HALVES | STORAGE:
+        value = int(np.array(value, dtype).view(f"u{dtype.itemsize}"))
     half = 1 << (8 * dtype.itemsize - 1)
     return str((int(value) + half) % (2 * half) - half)

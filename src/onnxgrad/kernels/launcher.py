@@ -6,7 +6,7 @@ them, so a worker that is asleep or has lost its core holds nothing up.
 """
 
 from onnxgrad.codegen import Kernel, Pointer, Vec
-from onnxgrad.dtypes import I64, U8
+from onnxgrad.dtypes import BOOL, I64, U8
 from onnxgrad.kernels import slots
 
 ENTRY_WORDS = 3  #: A table entry: the kernel, its arguments, its number of tiles.
@@ -108,5 +108,5 @@ def repeat(k: Kernel) -> None:
     """Count a step in slot `counter`, and go `back` that many entries unless it was the last."""
     count = k.bases[k.word("counter")] + 1
     k.bases[k.word("counter")] = count
-    with k.when(count < k.word("length")):
+    with k.when((count < k.word("length")) & k.buffer("go_on", BOOL)[0]):
         k.finish(-k.word("back"))

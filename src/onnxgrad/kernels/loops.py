@@ -286,7 +286,7 @@ class _Writer:
         pointer, lanes = self._address(store.operand, index, place)
         value = known[store.step].splat(lanes)
         if store.accumulate:
-            value = pointer.load(lanes, place.mask) + value
+            value = store.accumulate.scalar(pointer.load(lanes, place.mask), value)
         pointer.store(value, place.mask)
 
     def _report(self, number: int, value: Vec, ok: Vec, place: _Place) -> None:

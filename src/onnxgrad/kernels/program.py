@@ -48,7 +48,7 @@ class Store(NamedTuple):
     operand: int
     step: int
     inner: bool  #: At every inner position, rather than once after them.
-    accumulate: bool = False
+    accumulate: Elementwise | None = None  #: Combines it with what is there.
     indexed_by: int | None = None
 
 

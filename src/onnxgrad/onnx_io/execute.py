@@ -1,55 +1,105 @@
 """Applies a network's nodes to tensors: a loaded model is a function like any other."""
 
-from collections.abc import Collection, Mapping
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from onnxgrad import ops
-from onnxgrad.dtypes import HALVES
+from onnxgrad.dtypes import ALL, HALVES
 from onnxgrad.errors import Error, ModelError
 from onnxgrad.ir import located
-from onnxgrad.onnx_io.network import Network, Node, Stored
-from onnxgrad.ops import DataDependent, Parameter, Tensor
+from onnxgrad.onnx_io.network import Network, Node, Stored, Subgraph
+from onnxgrad.onnx_io.values import Shadowed, Strings, shared_ids
+from onnxgrad.ops import Parameter, Tensor
+from onnxgrad.transforms import tree
 
 
-def stored_tensor(stored: Stored) -> Tensor:
+def stored_value(stored: Stored) -> Any:
     if isinstance(stored.contents, Parameter):
         return stored.contents
     array = stored.contents
-    if array.size == 1:
+    if array.dtype.hasobject:
+        return Strings.constant(array)
+    if array.size == 1 and array.dtype in ALL:
         return ops.literal(array.item(), array.dtype).reshape(array.shape)
     return ops.constant(array)
 
 
 def execute(
-    network: Network, inputs: Mapping[str, Tensor], watched: Collection[str] = ()
-) -> dict[str, Tensor]:
-    """Every named tensor. Gradients can be taken with respect to the `watched` results of nodes."""
-    tensors = {name: stored_tensor(stored) for name, stored in network.constants.items()}
-    tensors.update(inputs)
-    for node in network.nodes:
-        with located(node.origin):
-            results = _apply(node, [tensors[name] if name else None for name in node.inputs])
-            for name, result in zip(node.outputs, results, strict=False):
-                tensors[name] = ops.watch(result) if name in watched else result
-    tensors.pop("", None)
+    network: Network, inputs: Mapping[str, Any], watched: Collection[str] = ()
+) -> dict[str, Any]:
+    """Every named value. Gradients can be taken with respect to the `watched` results of nodes."""
+    values: dict[str, Any] = dict.fromkeys(network.inputs)
+    values.update((name, stored_value(stored)) for name, stored in network.constants.items())
+    values.update(inputs)
+    _run(network.nodes, values, watched)
     # Half-precision weights are held as float32, which widens whatever is computed from them.
     for name, port in network.outputs.items():
-        if port.dtype in HALVES and name not in watched:
-            tensors[name] = tensors[name].astype(port.dtype)
-    return tensors
+        if port.dtype in HALVES and name not in watched and isinstance(values[name], Tensor):
+            values[name] = values[name].astype(port.dtype)
+    return values
 
 
-def _apply(node: Node, inputs: list[Tensor | None]) -> list[Tensor]:
+@dataclass(frozen=True)
+class Body:
+    """What an op gets for a graph attribute: a function that sees the values around it."""
+
+    graph: Subgraph
+    surroundings: MutableMapping[str, Any]
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        values = ChainMap(dict(zip(self.graph.inputs, arguments, strict=True)), self.surroundings)
+        _run(self.graph.nodes, values, ())
+        return [values[name] for name in self.graph.outputs]
+
+
+def _run(nodes: Sequence[Node], values: MutableMapping[str, Any], watched: Collection[str]) -> None:
+    for node in nodes:
+        inputs = [values[name] if name else None for name in node.inputs]
+        attributes = {
+            key: Body(x, values) if isinstance(x, Subgraph) else x
+            for key, x in node.attributes.items()
+        }
+        with located(node.origin):
+            for name, result in zip(node.outputs, _checked(node, inputs, attributes), strict=False):
+                if name:
+                    values[name] = ops.watch(result) if name in watched else result
+
+
+def _checked(node: Node, inputs: list[Any], attributes: dict[str, Any]) -> Sequence[Any]:
     try:
-        result = node.definition.function(*inputs, **node.attributes)
-    except DataDependent as error:
+        result = _apply(node, inputs, attributes)
+    except Error as error:
         error.args = (f"{node.origin}: {error}",)
         raise
-    except Error as error:
-        raise type(error)(f"{node.origin}: {error}") from error
     except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
-        shown = ", ".join("nothing" if x is None else str(x.type) for x in inputs)
+        shown = ", ".join(
+            str(x.type) if isinstance(x, Tensor) else type(x).__name__ for x in inputs
+        )
         raise ModelError(f"{node.origin} is not valid on {shown}: {error}") from error
-    results = [result] if isinstance(result, Tensor) else list(result)
+    results = result if isinstance(result, tuple) else (result,)
     if len(results) < len(node.outputs):
         raise ModelError(f"{node.origin} names {len(node.outputs)} outputs, but has {len(results)}")
     return results
+
+
+def _apply(node: Node, inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    """An op that only moves elements moves strings by their ids, and shadows with their values."""
+
+    def apply(replacements: Mapping[int, Any]) -> Any:
+        operands = [replacements.get(place, x) for place, x in enumerate(inputs)]
+        return node.definition.function(*operands, **attributes)
+
+    moved: dict[int, Any] = {n: x for n, x in enumerate(inputs) if n in node.definition.moves}
+    if moved and all(isinstance(x, Strings) for x in moved.values()):
+        vocabulary, ids = shared_ids(list(moved.values()))
+        return tree.map_leaves(vocabulary, apply(dict(zip(moved, ids, strict=True))))
+    result = apply({})
+    if moved and all(isinstance(x, Shadowed) for x in moved.values()):
+        shadows, _ = tree.flatten(apply({place: x.shadow for place, x in moved.items()}))
+        exact, form = tree.flatten(result)
+        return tree.unflatten(form, map(Shadowed, exact, shadows))
+    return result

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from onnxgrad.dtypes import ALL, BITS, FLOATS, INTEGERS, Array, DType
+from onnxgrad import ops
+from onnxgrad.dtypes import BITS, FLOATS, HELD, INTEGERS, Array, DType, native
 from onnxgrad.errors import InputError
 from onnxgrad.ir import TensorType
 from onnxgrad.names import listed, near
 from onnxgrad.onnx_io.network import Network, Port
+from onnxgrad.onnx_io.values import Strings
+from onnxgrad.ops import Tensor
+from onnxgrad.transforms import tree
 
 
 def as_mapping(feeds: Any) -> Mapping[str, Any]:
@@ -26,14 +31,14 @@ def as_numbers(name: str, data: Any) -> Array:
         array = np.asarray(data, order="C")
     except ValueError as error:
         raise InputError(f"{name!r} is not a rectangular array: {error}") from None
-    dtype = array.dtype.newbyteorder("=")
-    if dtype not in ALL:
+    dtype = native(array.dtype)
+    if dtype not in HELD:
         raise InputError(f"{name!r} holds {array.dtype}, not numbers")
     return array.astype(dtype, copy=False)
 
 
 def check_names(network: Network, given: Mapping[str, Any], allow_others: bool = False) -> None:
-    missing = [x for x in network.inputs if x not in given and x not in network.constants]
+    missing = [name for name in network.required if name not in given]
     unknown = [name for name in given if name not in network.inputs]
     if missing:
         also = f"; the other names given are {listed(unknown)}" if unknown else ""
@@ -54,7 +59,17 @@ def wanted_dtype(port: Port, dtype: DType) -> DType:
     raise InputError(f"the input {port.name!r} is {port}, but got {dtype}{advice}")
 
 
-def conform(port: Port, data: Any) -> Array:
+def conform(port: Port, data: Any) -> Any:
+    """`data` as the input's type: arrays, in the lists or optionals that it declares."""
+    if port.around:
+        inner = replace(port, around=port.around[1:])
+        if port.around[0] == "optional":
+            return None if data is None else conform(inner, data)
+        if port.around[0] == "map" or not isinstance(data, list | tuple):
+            raise InputError(f"the input {port.name!r} is a {port}, but got {type(data).__name__}")
+        return [conform(inner, item) for item in data]
+    if isinstance(data, Strings) or (port.dtype is not None and port.dtype.hasobject):
+        return data if isinstance(data, Strings) else _strings(port, np.asarray(data))
     array = as_numbers(port.name, data)
     with np.errstate(over="ignore"):
         converted = array.astype(wanted_dtype(port, array.dtype), copy=False)
@@ -65,6 +80,22 @@ def conform(port: Port, data: Any) -> Array:
                 f"the input {port.name!r} is {port}, which cannot hold {array[lost][0]}"
             )
     return converted
+
+
+def _strings(port: Port, array: Array) -> Strings:
+    if not all(isinstance(item, str | bytes) for item in array.flat):
+        raise InputError(f"the input {port.name!r} is {port}, but got {array.dtype}")
+    return Strings.of(array)
+
+
+def as_traced(port: Port, data: Any) -> Any:
+    """Like `conform`, but gives tensors, and takes them too."""
+    if isinstance(data, Tensor):
+        return data.astype(wanted_dtype(port, data.dtype))
+    leaves, form = tree.flatten(data)
+    if not any(isinstance(leaf, Tensor) for leaf in leaves):
+        leaves, form = tree.flatten(conform(port, data))
+    return tree.unflatten(form, map(ops.as_tensor, leaves))
 
 
 def baked_batch(network: Network, types: Mapping[str, TensorType]) -> list[str]:

@@ -9,12 +9,20 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorSetIdProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+)
 
 from onnxgrad.errors import ModelError, UnsupportedError
 from onnxgrad.names import listed
 from onnxgrad.onnx_io import registry
-from onnxgrad.onnx_io.network import Network, Node, Stored
+from onnxgrad.onnx_io.declarations import port_of
+from onnxgrad.onnx_io.network import Network, Node, Stored, Subgraph
 from onnxgrad.onnx_io.registry import canonical_domain
 
 MAX_NESTING = 64
@@ -24,18 +32,19 @@ _LEGACY_ATTRIBUTE = "consumed_inputs"
 def flatten(model: ModelProto, stored: dict[int, Stored], network: Network) -> None:
     """Fill in the network's nodes and constants. `stored` is by the id of each `TensorProto`."""
     flattener = _Flattener(model, stored, network)
-    for tensor in model.graph.initializer:
-        if id(tensor) in stored:
-            flattener.add_constant(tensor.name, stored[id(tensor)]).is_initializer = True
-    if model.graph.sparse_initializer:
-        flattener.missing["sparse initializers"] += [
-            x.values.name for x in model.graph.sparse_initializer
-        ]
+    flattener.add_initializers(model.graph, lambda name: name)
     flattener.add_nodes(model.graph.node, _versions(model.opset_import), lambda name: name, {}, ())
     if flattener.missing:
         lines = [f"  {what}: {listed(nodes)}" for what, nodes in flattener.missing.items()]
         raise UnsupportedError("\n".join(["the model needs ops that onnxgrad lacks:", *lines]))
-    network.nodes = _in_order(network)
+    network.nodes = _in_order(flattener.nodes, {*network.inputs, *network.constants})
+    made = {
+        *network.inputs,
+        *network.constants,
+        *(x for node in network.nodes for x in node.outputs),
+    }
+    if absent := next((name for name in network.outputs if name not in made), None):
+        raise ModelError(f"nothing in the model makes its output {absent!r}")
 
 
 def _versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -53,7 +62,14 @@ def _defaults(domain: str, name: str, opset: int) -> dict[str, Any]:
 
 def _plain(attribute: AttributeProto) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _own_names(graph: GraphProto) -> list[str]:
+    declared = [x.name for x in (*graph.input, *graph.initializer)]
+    return declared + [name for node in graph.node for name in node.output if name]
 
 
 class _Flattener:
@@ -61,6 +77,43 @@ class _Flattener:
         self.stored, self.network = stored, network
         self.functions = {(x.domain, x.name, x.overload): x for x in model.functions}
         self.missing: dict[str, list[str]] = defaultdict(list)
+        self.nodes: list[Node] = []
+        self.taken = set(_own_names(model.graph))
+
+    def add_initializers(self, graph: GraphProto, rename: Callable[[str], str]) -> None:
+        for tensor in graph.initializer:
+            self.add_constant(rename(tensor.name), self.stored[id(tensor)]).is_initializer = True
+        for sparse in graph.sparse_initializer:
+            self.missing["a sparse initializer"].append(sparse.values.name)
+
+    def _subgraph(
+        self,
+        graph: GraphProto,
+        opsets: dict[str, int],
+        outer: Callable[[str], str],
+        passed: dict[str, Any],
+        callers: tuple[str, ...],
+    ) -> Subgraph:
+        own = {}
+        for name in _own_names(graph):
+            own[name] = outer(name)
+            while own[name] in self.taken:  # Branches often use the same names.
+                own[name] += "'"
+        self.taken.update(own.values())
+
+        def rename(name: str) -> str:
+            return own.get(name) or outer(name)
+
+        around, self.nodes = self.nodes, []
+        self.add_initializers(graph, rename)
+        self.add_nodes(graph.node, opsets, rename, passed, callers)
+        nodes, self.nodes = self.nodes, around
+        inputs, outputs = ([rename(x.name) for x in ports] for ports in (graph.input, graph.output))
+        made = {*inputs, *(name for node in nodes for name in node.outputs)}
+        needs = dict.fromkeys([*(name for node in nodes for name in node.needs), *outputs])
+        captures = [name for name in needs if name not in made]
+        ordered = _in_order(nodes, {*inputs, *captures})
+        return Subgraph(inputs, ordered, outputs, list(map(port_of, graph.output)), captures)
 
     def add_constant(self, name: str, tensor: Stored) -> Stored:
         tensor.name = tensor.name or name
@@ -93,10 +146,10 @@ class _Flattener:
                     f"the node {name!r} is of the domain {domain!r}, which has no opset"
                 )
             else:
+                for key, value in attributes.items():
+                    if isinstance(value, GraphProto):
+                        attributes[key] = self._subgraph(value, opsets, rename, passed, callers)
                 self._add_op(node, name, opsets[domain], inputs, outputs, attributes)
-                for subgraph in attributes.values():  # So that one error lists what they lack too.
-                    if isinstance(subgraph, onnx.GraphProto):
-                        self.add_nodes(subgraph.node, opsets, rename, passed, callers)
 
     def _attributes(
         self, given: Iterable[AttributeProto], passed: dict[str, Any]
@@ -107,7 +160,7 @@ class _Flattener:
                 if attribute.ref_attr_name in passed:
                     attributes[attribute.name] = passed[attribute.ref_attr_name]
             elif attribute.HasField("t"):
-                attributes[attribute.name] = self.stored.get(id(attribute.t))
+                attributes[attribute.name] = self.stored[id(attribute.t)]
             elif attribute.name != _LEGACY_ATTRIBUTE:
                 attributes[attribute.name] = _plain(attribute)
         return attributes
@@ -119,8 +172,10 @@ class _Flattener:
             case [("value_float" | "value_floats" | "value_int" | "value_ints" as kind, numbers)]:
                 array = np.array(numbers, np.float32 if "float" in kind else np.int64)
                 self.add_constant(output, Stored(array, array.dtype, is_buffer=True))
+            case [("value_string" | "value_strings", words)]:
+                self.add_constant(output, Stored(np.array(words, object), np.dtype(object)))
             case _:
-                self.missing["Constant of strings or of a sparse tensor"].append(name)
+                self.missing["Constant of a sparse tensor"].append(name)
 
     def _add_op(
         self,
@@ -155,7 +210,7 @@ class _Flattener:
             definition.signature.bind(*inputs, **keywords)
         except TypeError as error:
             raise ModelError(f"{origin} has the wrong inputs or attributes: {error}") from None
-        self.network.nodes.append(Node(node.op_type, origin, definition, inputs, outputs, keywords))
+        self.nodes.append(Node(node.op_type, origin, definition, inputs, outputs, keywords))
 
     def _inline(
         self,
@@ -188,16 +243,16 @@ def _trimmed(names: list[str]) -> list[str]:
     return names
 
 
-def _in_order(network: Network) -> list[Node]:
+def _in_order(nodes: list[Node], given: set[str]) -> list[Node]:
     """The nodes in the file's order, except that each waits for its inputs: not all tools sort."""
-    defined = {"", *network.inputs, *network.constants}
+    defined = {"", *given}
     waiting: dict[str, list[Node]] = defaultdict(list)
     ordered = []
-    for first in network.nodes:
+    for first in nodes:
         pending = [first]
         while pending:
             node = pending.pop()
-            if absent := next((name for name in node.inputs if name not in defined), None):
+            if absent := next((name for name in node.needs if name not in defined), None):
                 waiting[absent].append(node)
                 continue
             ordered.append(node)
@@ -208,6 +263,4 @@ def _in_order(network: Network) -> list[Node]:
                 pending += waiting.pop(name, [])
     for name, (node, *_) in waiting.items():
         raise ModelError(f"{node.origin} needs {name!r}, which nothing makes, or only a cycle")
-    if absent := next((name for name in network.outputs if name not in defined), None):
-        raise ModelError(f"nothing in the model makes its output {absent!r}")
     return ordered

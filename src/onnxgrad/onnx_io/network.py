@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,13 @@ class Port:
     name: str
     dtype: DType | None
     shape: tuple[int | str, ...] | None
+    #: "sequence", "optional" or "map" for each thing around the tensor, outermost first.
+    around: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         axes = "..." if self.shape is None else ", ".join(map(str, self.shape))
-        return f"{self.dtype}[{axes}]"
+        dtype = "string" if self.dtype is not None and self.dtype.hasobject else self.dtype
+        return " of ".join([*self.around, f"{dtype}[{axes}]"])
 
 
 @dataclass(eq=False)
@@ -59,6 +63,34 @@ class Node:
     outputs: list[str]
     attributes: dict[str, Any]
 
+    @property
+    def subgraphs(self) -> list[Subgraph]:
+        return [x for x in self.attributes.values() if isinstance(x, Subgraph)]
+
+    @property
+    def needs(self) -> list[str]:
+        """Its inputs, and what its subgraphs take from around them."""
+        return [*self.inputs, *(name for graph in self.subgraphs for name in graph.captures)]
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """Its names are distinct from all others, and its tensors are among the network's constants."""
+
+    inputs: list[str]
+    nodes: list[Node]
+    outputs: list[str]
+    results: list[Port]
+    captures: list[str]
+
+
+def every_node(nodes: list[Node]) -> Iterator[Node]:
+    """Each node, after those of its subgraphs."""
+    for node in nodes:
+        for graph in node.subgraphs:
+            yield from every_node(graph.nodes)
+        yield node
+
 
 @dataclass
 class Network:
@@ -77,3 +109,12 @@ class Network:
     frozen: dict[str, str] = field(
         default_factory=dict
     )  #: Why each other float tensor is no weight.
+
+    @property
+    def required(self) -> dict[str, Port]:
+        """The inputs that must be fed: those that are not optional and have no default."""
+        return {
+            name: port
+            for name, port in self.inputs.items()
+            if name not in self.constants and port.around[:1] != ("optional",)
+        }

@@ -16,14 +16,14 @@ def bodies(model: ModelProto) -> Iterator[GraphProto | FunctionProto]:
 
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Every numeric initializer and tensor attribute."""
+    """Every initializer and tensor attribute."""
     for body in bodies(model):
         found = list(body.initializer) if isinstance(body, GraphProto) else []
         found += [x.t for node in body.node for x in node.attribute if x.HasField("t")]
-        yield from (tensor for tensor in found if tensor.data_type != TensorProto.STRING)
+        yield from found
 
 
 def clear_contents(tensor: TensorProto) -> None:
-    for kind in ("raw", "float", "int32", "int64", "double", "uint64", "external"):
+    for kind in ("raw", "float", "int32", "int64", "double", "uint64", "string", "external"):
         tensor.ClearField(f"{kind}_data")
     tensor.ClearField("data_location")

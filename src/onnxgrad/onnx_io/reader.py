@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 
-from onnxgrad.dtypes import ALL, DType
-from onnxgrad.errors import ArgumentError, FileError, ModelError, UnsupportedError
+from onnxgrad.dtypes import U8, DType, bits_of
+from onnxgrad.errors import ArgumentError, FileError, ModelError
 from onnxgrad.onnx_io import protos
+from onnxgrad.onnx_io.declarations import element_type, port_of
 from onnxgrad.onnx_io.flatten import flatten
-from onnxgrad.onnx_io.network import Network, Port, Stored
+from onnxgrad.onnx_io.network import Network, Stored
 from onnxgrad.onnx_io.weights import find_weights
 
 _EXPORTED_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -39,8 +39,8 @@ def _fill(network: Network, model: ModelProto) -> None:
     network.skeleton = model.SerializeToString()
 
     graph = model.graph
-    network.inputs = {info.name: _port(info) for info in graph.input}
-    network.outputs = {info.name: _port(info) for info in graph.output}
+    network.inputs = {info.name: port_of(info) for info in graph.input}
+    network.outputs = {info.name: port_of(info) for info in graph.output}
     flatten(model, stored, network)
     for info in (*graph.input, *graph.value_info):
         kinds = [entry.value for entry in info.metadata_props if entry.key == _EXPORTED_KIND]
@@ -66,28 +66,6 @@ def _parse(source: Any, paths: list[Path]) -> ModelProto:
     if not model.graph.output:
         raise ModelError(f"{label} is not an ONNX model: it has no graph with outputs")
     return model
-
-
-def element_type(number: int, of: str) -> DType:
-    try:
-        dtype: DType = onnx.helper.tensor_dtype_to_np_dtype(number)
-    except KeyError:
-        raise ModelError(f"{of} has the unknown element type {number}") from None
-    if dtype not in ALL:
-        raise UnsupportedError(f"{of} has the element type {TensorProto.DataType.Name(number)}")
-    return dtype
-
-
-def _port(info: ValueInfoProto) -> Port:
-    if info.type.WhichOneof("value") not in (None, "tensor_type"):
-        raise UnsupportedError(f"{info.name!r} is a {info.type.WhichOneof('value')}, not a tensor")
-    declared = info.type.tensor_type
-    dtype = element_type(declared.elem_type, repr(info.name)) if declared.elem_type else None
-    shape = tuple(
-        axis.dim_value if axis.dim_value > 0 else axis.dim_param or "?"
-        for axis in declared.shape.dim
-    )
-    return Port(info.name, dtype, shape if declared.HasField("shape") else None)
 
 
 def _read_tensor(tensor: TensorProto, paths: list[Path]) -> Stored:
@@ -116,11 +94,15 @@ def _read_external(tensor: TensorProto, dtype: DType, paths: list[Path]) -> Any:
         raise ModelError(f"{where}, which is outside the model's folder")
     if not path.is_file():
         raise FileError(f"{where}, which is not a file beside the model")
-    offset, count = int(entries.get("offset", 0)), math.prod(tensor.dims)
-    if not 0 <= offset <= path.stat().st_size - count * dtype.itemsize:
+    offset, size = int(entries.get("offset", 0)), -(-math.prod(tensor.dims) * bits_of(dtype) // 8)
+    if not 0 <= offset <= path.stat().st_size - size:
         raise ModelError(f"{where}, which is too short: it ends before the tensor does")
     paths += [] if path in paths[1:] else [path]
     try:
-        return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
+        raw = np.fromfile(path, U8, size, offset=offset)
     except OSError as error:
         raise FileError(f"{where}, which cannot be read: {error.strerror}") from error
+    if bits_of(dtype) >= 8:
+        return raw.view(dtype).reshape(tensor.dims)
+    packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
+    return numpy_helper.to_array(packed)

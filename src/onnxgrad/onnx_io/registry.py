@@ -18,6 +18,8 @@ class Definition:
     function: Callable[..., Any]
     since: int
     fixed: Collection[int]
+    moves: Collection[int]
+    host: bool
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -28,9 +30,14 @@ REGISTRY: dict[tuple[str, str], dict[int, Definition]] = defaultdict(dict)
 
 
 def onnx_op(
-    name: str, since: int = 1, domain: str = "", fixed: Collection[int] = ()
+    name: str,
+    since: int = 1,
+    domain: str = "",
+    fixed: Collection[int] = (),
+    moves: Collection[int] = (),
+    host: bool = False,
 ) -> Callable[[F], F]:
-    """Register a function from tensors to a tensor, or to a list of them, as an ONNX op.
+    """Register a function from tensors to a tensor, or to a tuple of them, as an ONNX op.
 
     It gets the node's inputs by position (None for an omitted one) and its attributes by name, with
     the schema's defaults. So a parameter can serve as an attribute in old opsets and an input in
@@ -38,10 +45,14 @@ def onnx_op(
     newest `since` that is not above the file's opset wins.
 
     `fixed` lists the inputs that are settings rather than weights: nothing trains through them.
+    `moves` lists those whose elements it only rearranges, so that it serves for strings and for
+    quantised values too. `host` says that it computes in NumPy rather than in generated code.
     """
 
     def register(function: F) -> F:
-        REGISTRY[canonical_domain(domain), name][since] = Definition(function, since, fixed)
+        REGISTRY[canonical_domain(domain), name][since] = Definition(
+            function, since, fixed, moves, host
+        )
         return function
 
     return register

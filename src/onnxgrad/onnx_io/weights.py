@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 
 from onnxgrad.dtypes import FLOATS, widened
-from onnxgrad.onnx_io.network import Network, Node, Statistic, Stored
+from onnxgrad.onnx_io.network import Network, Node, Statistic, Stored, every_node
 from onnxgrad.ops import Parameter
 
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
@@ -24,18 +24,20 @@ Use = tuple[Node, int]
 def find_weights(network: Network) -> None:
     """Turn weights into `Parameter`s and running statistics into `Statistic`s."""
     trained = set(network.outputs)
-    for node in reversed(network.nodes):
+    nodes = list(every_node(network.nodes))
+    for node in reversed(nodes):
         if not trained.isdisjoint(node.outputs):
+            trained.update(name for graph in node.subgraphs for name in graph.outputs)
             trained.update(
                 x for place, x in enumerate(node.inputs) if place not in node.definition.fixed
             )
-    makers = {name: node.op_type for node in network.nodes for name in node.outputs}
+    makers = {name: node.op_type for node in nodes for name in node.outputs}
     sources = dict(network.constants)
     uses: dict[Stored, list[Use]] = {tensor: [] for tensor in sources.values()}
     names: dict[Stored, list[str]] = defaultdict(list)
     for name, tensor in sources.items():
         names[tensor].append(name)
-    for node in network.nodes:
+    for node in nodes:
         for place, name in enumerate(node.inputs):
             if name in sources and node.op_type == "Identity":
                 sources.update(dict.fromkeys(node.outputs, sources[name]))

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from onnxgrad.dtypes import HALVES, Array
+from onnxgrad.dtypes import HALVES, U8, Array, bits_of
 from onnxgrad.errors import NonFiniteError
 from onnxgrad.files import replacing
 from onnxgrad.onnx_io import protos
@@ -39,7 +39,9 @@ def write_network(network: Network, path: Path, keep_dropout: bool) -> None:
         for tensor, stored, is_outside in zip(
             protos.tensors(model), network.tensors, outside, strict=True
         ):
-            if data and is_outside:
+            if stored.dtype.hasobject:
+                tensor.string_data.extend(numpy_helper.from_array(stored.array).string_data)
+            elif data and is_outside:
                 _append(tensor, _in_file_type(stored), data, data_path.name)
             else:
                 tensor.raw_data = _in_file_type(stored).tobytes()
@@ -57,6 +59,8 @@ def _data_path(network: Network, path: Path) -> Path:
 
 
 def _in_file_type(stored: Stored) -> Array:
+    if bits_of(stored.dtype) < 8:
+        return np.frombuffer(numpy_helper.from_array(stored.array).raw_data, U8)
     with np.errstate(over="ignore"):
         array = stored.array.astype(stored.dtype, copy=False)
     if stored.dtype in HALVES and (np.isinf(array) & np.isfinite(stored.array)).any():

@@ -51,6 +51,7 @@ from onnxgrad.ops.attention import Attention
 from onnxgrad.ops.base import (
     Composite,
     Elementwise,
+    LibraryOp,
     TensorOp,
     canonical_axes,
     canonical_axis,
@@ -69,7 +70,7 @@ from onnxgrad.ops.dropouts import (
 )
 from onnxgrad.ops.indexing import (
     Gather,
-    ScatterAdd,
+    Scatter,
     checked_indices,
     pick,
     slice_like_python,
@@ -99,9 +100,12 @@ from onnxgrad.ops.leaves import (
     zeros_like,
 )
 from onnxgrad.ops.logic import (
+    BitCast,
     Cast,
     Require,
+    Surrogate,
     Where,
+    bitcast,
     bitwise_and,
     bitwise_or,
     bitwise_xor,
@@ -115,6 +119,7 @@ from onnxgrad.ops.logic import (
     not_equal,
     require,
     where,
+    with_gradient_of,
 )
 from onnxgrad.ops.losses import class_axis, cross_entropy, mse
 from onnxgrad.ops.normalization import (
@@ -130,6 +135,7 @@ from onnxgrad.ops.normalization import (
 from onnxgrad.ops.parameter import Parameter
 from onnxgrad.ops.products import Dot, contract, matmul
 from onnxgrad.ops.promotion import broadcast, broadcast_shapes, promote
+from onnxgrad.ops.questions import DataDependent, on_host
 from onnxgrad.ops.random import Keep, fold_in
 from onnxgrad.ops.reductions import (
     Reduce,
@@ -143,7 +149,7 @@ from onnxgrad.ops.reductions import (
     reduce_prod,
     reduce_sum,
 )
-from onnxgrad.ops.static import DataDependent, static_value
+from onnxgrad.ops.static import is_static, static_value
 from onnxgrad.ops.transcendental import Erf, Sqrt, cos, erf, exp, log, log1p, sin, sqrt, tanh
 from onnxgrad.ops.views import (
     Alias,

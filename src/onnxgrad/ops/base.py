@@ -67,6 +67,13 @@ class Elementwise(TensorOp):
         return self.apply(*inputs)
 
 
+class LibraryOp(TensorOp):
+    """An op whose `evaluate` is how it runs: a launch that calls a library, such as NumPy's sort.
+
+    `evaluate` gets views of the arena, of any strides, and must not write to them.
+    """
+
+
 class Composite(TensorOp):
     """An op that is defined by its decomposition, and stays recognisable until fusion.
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -53,10 +53,19 @@ class Mode:
 class Trace:
     """What a function that is being traced has taken from, and done to, the world around it."""
 
+    outer: Trace | None
+    arguments: list[Value]
+    #: Answers to the questions that it will ask, if the runtime can give any. See `questions`.
+    answers: list[Any] | None = None
+    asked: dict[Value, Any] = field(default_factory=dict)
     #: Stands for bits that are new at every call.
     entropy: KeyStream = field(default_factory=lambda: KeyStream(Tensor(Input(KEY)())))
     reads: dict[Parameter, Value] = field(default_factory=dict)
     writes: dict[Parameter, Value] = field(default_factory=dict)
+
+    def owns(self, value: Value) -> bool:
+        """Whether `value` is one of its inputs, rather than one of a trace inside it."""
+        return value in (self.entropy.root.value, *self.arguments, *self.reads.values())
 
 
 mode: ContextVar[Mode] = ContextVar("mode", default=Mode())  # noqa: B039 (it is immutable)
@@ -98,7 +107,11 @@ def next_key() -> Tensor:
 @contextmanager
 def training(seed: int | None = None) -> Iterator[None]:
     """Inside this block the dropouts drop. A seed repeats their masks; None draws new ones."""
-    outer = mode.get()
     root = next_key() if seed is None else constant(seed_bits(seed))
-    with setting(mode, Mode(True, KeyStream(root), outer.batch_norm, outer.commits_statistics)):
+    with setting(mode, replace(mode.get(), training=True)), drawing_from(root):
         yield
+
+
+def drawing_from(root: Tensor) -> AbstractContextManager[None]:
+    """Inside this block, random sites take their keys from `root`."""
+    return setting(mode, replace(mode.get(), keys=KeyStream(root)))

@@ -59,6 +59,8 @@ class Scan(MultiOp):
     carried: int
     sequences: int
     reverse: bool = False
+    #: It ends early, after a step that makes the first carried value false. It stacks nothing.
+    stops: bool = False
 
     def parts(self, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Carried values, sequences and the unchanging rest."""
@@ -90,6 +92,8 @@ class Scan(MultiOp):
             results = interpret(self.body, [*carried, *[x[step] for x in sequences], *fixed])
             carried = results[: self.carried]
             steps.append(results[self.carried :])
+            if self.stops and not carried[0]:
+                break
         if not steps:
             stacked = self.body.outputs[self.carried :]
             return carried + [np.empty((0, *y.type.shape), y.type.dtype) for y in stacked]

@@ -17,6 +17,7 @@ from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.logic import Cast
 from onnxgrad.ops.promotion import broadcast
+from onnxgrad.ops.reductions import Reduce, Sum
 from onnxgrad.ops.views import View, broadcast_to, expand_dims, moveaxis, slice_axis
 
 
@@ -41,7 +42,7 @@ class Gather(TensorOp):
         return np.take_along_axis(x, indices, self.axis)
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor) -> Gradients:
-        return ScatterAdd(self.axis, x.shape[self.axis]).apply(dy, indices), None
+        return Scatter(self.axis, x.shape[self.axis]).apply(dy, indices), None
 
     def batch(self, x: Tensor, indices: Tensor) -> Tensor:
         if x.ndim >= indices.ndim:
@@ -55,26 +56,39 @@ class Gather(TensorOp):
 
 
 @dataclass(frozen=True)
-class ScatterAdd(TensorOp):
-    """The transpose of `Gather`: adds each element into zeros, at its index along `axis`."""
+class Scatter(TensorOp):
+    """Reduces the elements that share an index along `axis`. With a sum, the transpose of `Gather`.
+
+    A place that no index names holds the reduction's neutral element.
+    """
 
     axis: int
     extent: Extent
+    reduction: type[Reduce] = Sum
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         _check_indices(self.axis, x, indices)
+        self.reduction.combine.result_dtype(x.dtype, x.dtype)
         return x.with_shape(replaced(x.shape, self.axis, self.extent))
 
     def evaluate(self, x: Array, indices: Array) -> Array:
-        result = np.zeros(replaced(x.shape, self.axis, self.extent), x.dtype)
-        np.add.at(result, replaced(np.indices(x.shape, sparse=True), self.axis, indices), x)
+        shape = replaced(x.shape, self.axis, self.extent)
+        result = np.full(shape, self.reduction.neutral(x.dtype), x.dtype)
+        places = replaced(np.indices(x.shape, sparse=True), self.axis, indices)
+        self.reduction.ufunc.at(result, places, x)
         return result
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor) -> Gradients:
-        return Gather(self.axis).apply(dy, indices), None
+        def over_group(reduction: type[Reduce], t: Tensor) -> Tensor:
+            return spread(Scatter(self.axis, self.extent, reduction).apply(t, indices))
+
+        def spread(t: Tensor) -> Tensor:
+            return Gather(self.axis).apply(t, indices)
+
+        return self.reduction.gradient(spread(dy), spread(y), x, over_group), None
 
     def batch(self, x: Tensor, indices: Tensor) -> Tensor:
-        return ScatterAdd(self.axis + 1, self.extent).apply(x, indices)
+        return Scatter(self.axis + 1, self.extent, self.reduction).apply(x, indices)
 
 
 def subject_of(x: Tensor) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxgrad import dtypes, ops
-from onnxgrad.dtypes import F32, F64, I64, Array, DType
+from onnxgrad.dtypes import F32, F64, I64, Array, DType, native
 from onnxgrad.errors import ArgumentError, DTypeError
 from onnxgrad.ir import Dim, Extent, Op, Shape, TensorType
 from onnxgrad.ops.lazy import Tensor
@@ -77,10 +77,10 @@ class Iota(Op):
 
 def as_dtype(dtype: Any) -> DType:
     try:
-        known: DType = np.dtype(dtype).newbyteorder("=")
+        known: DType = native(np.dtype(dtype))
     except TypeError as error:
         raise DTypeError(f"{dtype!r} is not an element type") from error
-    if known not in dtypes.ALL:
+    if known not in dtypes.HELD:
         raise DTypeError(f"tensors cannot hold {known}")
     return known
 

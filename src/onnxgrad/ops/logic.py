@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxgrad.codegen import Vec, formulas, select
-from onnxgrad.dtypes import ALL, BITS, BOOL, Array, DType
+from onnxgrad.dtypes import ALL, BITS, BOOL, FLOATS, STORAGE, Array, DType
 from onnxgrad.errors import DTypeError, Error, RangeError
 from onnxgrad.ir import Extent, TensorType
 from onnxgrad.ops.base import Elementwise, Gradients
@@ -86,6 +86,8 @@ class Cast(Elementwise):
     dtype: DType
 
     def result_dtype(self, source: DType) -> DType:
+        if source in STORAGE or self.dtype in STORAGE:
+            raise DTypeError(f"no kernel converts {source} to {self.dtype}")
         return self.dtype
 
     def is_identity(self, x: TensorType) -> bool:
@@ -99,6 +101,39 @@ class Cast(Elementwise):
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return (cast(dy, x.dtype),)
+
+
+@dataclass(frozen=True)
+class BitCast(Elementwise):
+    """The same bits as another type of the same size."""
+
+    dtype: DType
+
+    def result_dtype(self, source: DType) -> DType:
+        if source.itemsize != self.dtype.itemsize or BOOL in (source, self.dtype):
+            raise DTypeError(f"the bits of {source} are not those of a {self.dtype}")
+        return self.dtype
+
+    def is_identity(self, x: TensorType) -> bool:
+        return x.dtype == self.dtype
+
+    def evaluate(self, x: Array) -> Array:
+        return x.view(self.dtype)
+
+    def scalar(self, x: Vec) -> Vec:
+        return x.bits_as(self.dtype)
+
+
+class Surrogate(Elementwise):
+    """Its first input, with the gradient of its second, which is never computed for this."""
+
+    accepts = FLOATS
+
+    def evaluate(self, x: Array, surrogate: Array) -> Array:
+        return x
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor, surrogate: Tensor) -> Gradients:
+        return None, dy
 
 
 @dataclass(frozen=True)
@@ -191,3 +226,12 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Tensor:
 def cast(x: Any, dtype: Any) -> Tensor:
     x = as_tensor(x)
     return Tensor(x.value) if x.dtype == dtype else Cast(as_dtype(dtype)).apply(x)
+
+
+def bitcast(x: Tensor, dtype: Any) -> Tensor:
+    return BitCast(as_dtype(dtype)).apply(x)
+
+
+def with_gradient_of(x: Tensor, surrogate: Tensor) -> Tensor:
+    """`x`, whose gradient goes to `surrogate` instead: a straight-through estimate, for one."""
+    return Surrogate().apply(*align(x, surrogate))

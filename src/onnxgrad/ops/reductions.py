@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from onnxgrad.ops.base import Elementwise, Gradients, TensorOp, canonical_axes, 
 from onnxgrad.ops.lazy import Axes, Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.promotion import promote
+
+#: Reduces a tensor over the elements that are combined together.
+OverGroup: TypeAlias = Callable[["type[Reduce]", Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,14 @@ class Reduce(TensorOp):
     @staticmethod
     def neutral(dtype: DType) -> float:
         raise NotImplementedError
+
+    @staticmethod
+    def gradient(dy: Tensor, y: Tensor, x: Tensor, over_group: OverGroup) -> Tensor:
+        """Of x. All but x broadcast against it, however elements are grouped."""
+        raise NotImplementedError
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return (self.gradient(dy, y, x, lambda reduction, t: reduction(self.axes).apply(t)),)
 
     def infer(self, x: TensorType) -> TensorType:
         check_axes(self.axes, x)
@@ -67,8 +79,9 @@ class Sum(Reduce):
     def neutral(dtype: DType) -> float:
         return 0
 
-    def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return (ops.broadcast_to(dy, x.shape),)
+    @staticmethod
+    def gradient(dy: Tensor, y: Tensor, x: Tensor, over_group: OverGroup) -> Tensor:
+        return ops.broadcast_to(dy, x.shape)
 
 
 class Product(Reduce):
@@ -79,24 +92,24 @@ class Product(Reduce):
     def neutral(dtype: DType) -> float:
         return 1
 
-    def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+    @staticmethod
+    def gradient(dy: Tensor, y: Tensor, x: Tensor, over_group: OverGroup) -> Tensor:
         # The product of the other elements, without dividing by a zero.
         zero = x == 0
-        nonzero = ops.where(zero, 1, x)
-        zeros_elsewhere = zero.sum(self.axes, keepdims=True) - zero
-        their_sum = ops.where(zero, x, 0).sum(self.axes, keepdims=True) - ops.where(zero, x, 0)
-        factor = ops.where(zeros_elsewhere == 0, 1, ops.where(zeros_elsewhere == 1, their_sum, 0))
-        return (dy * self.apply(nonzero) / nonzero * factor,)
+        nonzero, zeros = ops.where(zero, 1, x), ops.where(zero, x, 0)
+        elsewhere = over_group(Sum, zero.astype(I64)) - zero
+        factor = ops.where(elsewhere == 1, over_group(Sum, zeros) - zeros, elsewhere == 0)
+        return dy * over_group(Product, nonzero) / nonzero * factor
 
 
 class Extreme(Reduce):
     """Ties share the gradient evenly."""
 
-    def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        wins = x == y
-        wide = widened(x.dtype)
-        share = dy.astype(wide) / wins.astype(wide).sum(self.axes, keepdims=True)
-        return (ops.where(wins, share.astype(x.dtype), 0),)
+    @staticmethod
+    def gradient(dy: Tensor, y: Tensor, x: Tensor, over_group: OverGroup) -> Tensor:
+        wins, wide = x == y, widened(x.dtype)
+        share = dy.astype(wide) / over_group(Sum, wins.astype(wide))
+        return ops.where(wins, share.astype(x.dtype), 0)
 
 
 class Greatest(Extreme):

@@ -7,32 +7,22 @@ from typing import Any
 import numpy as np
 
 from onnxgrad.dtypes import BOOL, INTEGERS, Array
-from onnxgrad.errors import TraceError
-from onnxgrad.ir import Dim, Input, MultiOp, Value, topological
+from onnxgrad.ir import Dim, Input, MultiOp, Value, hint, topological
 from onnxgrad.ir.value import bind
+from onnxgrad.ops import context
 from onnxgrad.ops.arithmetic import Abs, Add, Div, Max, Min, Mul, Neg, Sub
 from onnxgrad.ops.indexing import Gather
 from onnxgrad.ops.joining import Concat
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import Extents, Literal
 from onnxgrad.ops.logic import Cast, Comparison, Require, Where
+from onnxgrad.ops.questions import contents_of, trace_inputs
 from onnxgrad.ops.reductions import Reduce
 from onnxgrad.ops.views import View
 
 #: Their NumPy meanings also hold for arrays of `Dim`s, given concrete indices and conditions.
 _SYMBOLIC = View | Concat | Gather | Where | Require | Comparison | Add | Sub | Mul | Neg | Abs
-
-
-class DataDependent(TraceError):
-    """A value is needed while tracing, but depends on these inputs of the trace."""
-
-    def __init__(self, inputs: list[Value]) -> None:
-        names = ", ".join(repr(x.op.name) for x in inputs if isinstance(x.op, Input) and x.op.name)
-        super().__init__(
-            f"a value that depends on {names or 'an argument'} is needed while the function is "
-            "traced; only shapes and constants can decide a shape or a Python branch"
-        )
-        self.inputs = inputs
+_LIGHT = 256
 
 
 class _Pin(dict[Any, int]):
@@ -42,11 +32,27 @@ class _Pin(dict[Any, int]):
         return int(Dim({(symbol,): 1}))
 
 
+def is_static(x: Tensor) -> bool:
+    """Whether `static_value` can tell without asking the data."""
+    return not trace_inputs([x.value])
+
+
+def _is_heavy(value: Value) -> bool:
+    """Outside a trace, real work goes to the compiler rather than to the NumPy meanings."""
+    computes = value.inputs and value.data is None and not isinstance(value.op, View)
+    return bool(computes) and (isinstance(value.op, MultiOp) or hint(value.type.size) > _LIGHT)
+
+
 def static_value(x: Tensor) -> Array:
-    """The contents of `x`. Where they depend on extents, an object array of ints and `Dim`s."""
+    """The contents of `x`. Where they depend on extents, an object array of ints and `Dim`s.
+
+    If they depend on data, the function is split here: see `questions`.
+    """
     values = topological([x.value], lambda value: value.data is not None)
-    if inputs := [value for value in values if isinstance(value.op, Input)]:
-        raise DataDependent(inputs)
+    if any(isinstance(value.op, Input) for value in values):
+        return _tidy(contents_of(x), x.value)
+    if context.trace.get() is None and any(map(_is_heavy, values)):
+        return np.asarray(x)
     known: dict[Value, Any] = {}
     with np.errstate(all="ignore"):
         for value in values:

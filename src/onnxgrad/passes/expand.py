@@ -3,6 +3,7 @@
 from onnxgrad.dtypes import HALVES, widened
 from onnxgrad.ir import Value, replay, rule
 from onnxgrad.ops import (
+    BitCast,
     Bundle,
     Call,
     Cast,
@@ -11,8 +12,9 @@ from onnxgrad.ops import (
     Elementwise,
     Fold,
     Reduce,
-    ScatterAdd,
+    Scatter,
     StopGradient,
+    Surrogate,
     Tensor,
     TensorOp,
     Watch,
@@ -31,7 +33,7 @@ def inline_calls(value: Value) -> list[Value] | None:
     return None
 
 
-@rule(Watch | StopGradient)
+@rule(Watch | StopGradient | Surrogate)
 def drop_markers(value: Value) -> Value | None:
     """Once gradients have been taken, the marks that steered them mean nothing."""
     return value.inputs[0]
@@ -44,12 +46,14 @@ def decompose(value: Value) -> Value | list[Value] | None:
     return result.value if isinstance(result, Tensor) else [y.value for y in result]
 
 
-@rule(Elementwise | Reduce | Dot | Fold | ScatterAdd)
+@rule(Elementwise | Reduce | Dot | Fold | Scatter)
 def widen_halves(value: Value) -> Value | None:
     """Arithmetic on 16-bit floats is done in float32, and its result rounded."""
     op = value.op
     assert isinstance(op, TensorOp)
-    if isinstance(op, Cast | Where) or all(x.type.dtype not in HALVES for x in value.inputs):
+    if isinstance(op, BitCast | Cast | Where) or all(
+        x.type.dtype not in HALVES for x in value.inputs
+    ):
         return None
     return (
         op.apply(*[x.astype(widened(x.dtype)) for x in tensors(value)])

@@ -42,7 +42,7 @@ from onnxgrad.ops import (
     Keep,
     Pad,
     Reduce,
-    ScatterAdd,
+    Scatter,
     View,
 )
 from onnxgrad.passes.patterns import is_unit, significant
@@ -159,7 +159,7 @@ class _Grouping:
                 repeats = isinstance(op, Broadcast) and use.way is _Way.DIRECT
                 way = _Way.BROADCAST if repeats else _Way.MEMORY
                 self.uses[value.inputs[0]].append(use._replace(way=way))
-        elif not isinstance(op, Elementwise | Gather | Reduce | Dot | Pad | Fold | ScatterAdd):
+        elif not isinstance(op, Elementwise | Gather | Reduce | Dot | Pad | Fold | Scatter):
             for operand in value.inputs:
                 self.uses[operand].append(_Use(position, None, _Way.MEMORY))
         elif uses := self._repeat(value, uses) if self.enabled else uses:
@@ -197,7 +197,7 @@ class _Grouping:
         if group is None or len(group.members) >= MAX_MEMBERS:
             return None
         ways = {use.way for use in uses if use.group is group}
-        if _Way.MEMORY in ways or isinstance(value.op, Pad | Fold | ScatterAdd):
+        if _Way.MEMORY in ways or isinstance(value.op, Pad | Fold | Scatter):
             return None
         shared = any(use.group is not group for use in uses)
         if shared and (group.exclusive or not _is_trailing(group.domain, group.axes)):
@@ -236,7 +236,7 @@ class _Grouping:
         shape = value.inputs[0].type.shape
         if isinstance(op, Reduce):
             group = _Group(position, *_nest(value), exclusive=value not in self.nests)
-        elif isinstance(op, Fold | ScatterAdd):
+        elif isinstance(op, Fold | Scatter):
             axes = op.overlapping_axes if isinstance(op, Fold) else (op.axis,)
             group = _Group(position, shape, axes, exclusive=True, settled=True)
         elif isinstance(op, Pad):

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 
 from onnxgrad import ops
-from onnxgrad.dtypes import F32, F64, HALVES
+from onnxgrad.dtypes import ALL, F32, F64, HALVES
 from onnxgrad.ir import (
     Dim,
     Extent,
@@ -19,6 +19,7 @@ from onnxgrad.ir import (
     Rule,
     Shape,
     Value,
+    interpret,
     map_body,
     rebuild,
     rewrite,
@@ -75,7 +76,7 @@ def _is_constant(value: Value) -> bool:
 
 def fold_constants(value: Value) -> Value | None:
     op = value.op
-    if isinstance(op, Constant) and op.array.size == 1:
+    if isinstance(op, Constant) and op.array.size == 1 and op.array.dtype in ALL:
         return ops.literal(op.array.item(), op.array.dtype).reshape(op.array.shape).value
     if not value.inputs or isinstance(op, (View, MultiOp, Result)):
         return None
@@ -83,7 +84,7 @@ def fold_constants(value: Value) -> Value | None:
         return None
     if isinstance(size := value.type.size, Dim) or size > FOLDING_LIMIT:
         return None
-    return ops.constant(ops.static_value(Tensor(value)).copy()).value
+    return ops.constant(interpret(Graph([], [value]), [])[0].copy()).value
 
 
 def reshaped_source(broadcast: Value, shape: Shape) -> Shape | None:

@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from onnxgrad.codegen import Target
-from onnxgrad.dtypes import Array
+from onnxgrad.dtypes import BOOL
 from onnxgrad.ir import Binding, Dim, Graph, Op, Result, Shape, Value
 from onnxgrad.kernels import launcher, slots
 from onnxgrad.ops import (
@@ -17,16 +19,18 @@ from onnxgrad.ops import (
     Extents,
     Fold,
     Iota,
+    LibraryOp,
     Literal,
     Pad,
     Scan,
-    ScatterAdd,
+    Scatter,
     View,
 )
 from onnxgrad.ops.views import Ints, row_major
 from onnxgrad.passes.fuse import Fused
 from onnxgrad.plan import nests
 from onnxgrad.plan.fitting import Machine
+from onnxgrad.plan.library import library_launch
 from onnxgrad.plan.nests import Nest
 from onnxgrad.plan.products import Tables, product_launch
 from onnxgrad.plan.programs import translate
@@ -55,12 +59,16 @@ def make_plan(
     return Plan(timeline, inputs, outputs, planner.constants)
 
 
+_TRUE = np.ones(1, BOOL)
+_ALWAYS = Buffer(1, slots.ABSOLUTE, _TRUE.ctypes.data)
+
+
 class _Planner:
     def __init__(self, binding: Binding, machine: Machine) -> None:
         self.binding = binding
         self.timeline = Timeline(machine)
         self.tables = Tables()
-        self.constants: list[Array] = []
+        self.constants: list[Any] = []  #: What launches point into.
         self._ops: dict[Op, Op] = {}
         self._extents: dict[Dim, int] = {}
 
@@ -111,6 +119,12 @@ class _Planner:
                     self.timeline.deliver(region, part(joined, axis, start, region.shape[axis]))
                     start += region.shape[axis]
                 return joined
+            case LibraryOp():
+                result, operands = self.fresh(value), list(map(self.timeline.in_memory, inputs))
+                launch, callback = library_launch(self._bound(op), operands, result)
+                self.constants.append(callback)
+                self.timeline.append([launch], type(op).__name__)
+                return result
             case Scan():
                 return self._loop(op, inputs)
         raise AssertionError(f"no pass has lowered {value}")
@@ -163,8 +177,8 @@ class _Planner:
                 if output.op.overlapping_axes or math.prod(domain) != result.size:
                     self.timeline.fill(result, 0)
                 return self.timeline.view(view, result, domain)
-            case ScatterAdd():
-                self.timeline.fill(result, 0)
+            case Scatter(reduction=reduction):
+                self.timeline.fill(result, reduction.neutral(result.dtype))
         return result
 
     def _loop(self, scan: Scan, inputs: list[Region]) -> list[Region]:
@@ -204,6 +218,7 @@ class _Planner:
             "length": length,
             "back": len(timeline.launches) - start + 1,
         }
+        arguments["go_on"] = state[0].address if scan.stops else Address(_ALWAYS, 0)
         # Everything from outside is in use until the last step has ended.
         outside = [*state, *sequences, *fixed, *stacks]
         timeline.append([Launch(launcher.repeat, arguments, reads=outside)], "loop")

@@ -8,7 +8,18 @@ from weakref import WeakKeyDictionary
 
 from onnxgrad.ir import Graph, Value
 from onnxgrad.kernels.program import Apply, Combine, Program, Read, Step, Store
-from onnxgrad.ops import Broadcast, Dot, Elementwise, Fold, Gather, Pad, Reduce, Require, ScatterAdd
+from onnxgrad.ops import (
+    Broadcast,
+    Dot,
+    Elementwise,
+    Fold,
+    Gather,
+    Pad,
+    Reduce,
+    Require,
+    Scatter,
+    Sum,
+)
 from onnxgrad.passes.fuse import Fused
 from onnxgrad.passes.patterns import is_unit
 
@@ -97,10 +108,11 @@ class _Translator:
 
     def _store(self, operand: int, output: Value) -> Store:
         op, axes = output.op, self.kernel.axes
-        if not isinstance(op, Pad | Fold | ScatterAdd):
+        if not isinstance(op, Pad | Fold | Scatter):
             inner = not all(is_unit(output.type.shape[axis]) for axis in axes)
             return Store(operand, self.numbers[output], inner)
         step, *index = [self.numbers[x] for x in output.inputs]
-        if isinstance(op, ScatterAdd):
+        if isinstance(op, Scatter):
             self.indexed[operand] = op.axis
-        return Store(operand, step, bool(axes), bool(axes), *index)
+        combine = (op.reduction if isinstance(op, Scatter) else Sum).combine
+        return Store(operand, step, bool(axes), combine if axes else None, *index)

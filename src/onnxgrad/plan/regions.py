@@ -131,8 +131,20 @@ class Launch:
     label: str = ""
     origin: str = ""
     flops: int = 0
+    may_fail: bool = False  #: Otherwise than by a check.
 
     @property
     def checks(self) -> bool:
         own = any(isinstance(argument, Check) for argument in self.arguments.values())
-        return own or (self.epilogue is not None and self.epilogue.checks)
+        return own or self.may_fail or (self.epilogue is not None and self.epilogue.checks)
+
+
+def locate(address: Address) -> tuple[int, int]:
+    """A slot, and the bytes from its start."""
+    buffer = address.buffer
+    offset = address.offset + buffer.offset
+    while buffer.parent is not None:
+        buffer = buffer.parent
+        offset += buffer.offset
+    assert buffer.slot is not None
+    return buffer.slot, offset

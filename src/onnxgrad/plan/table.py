@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from onnxgrad.codegen import compile_kernel
 from onnxgrad.dtypes import I64, Array
 from onnxgrad.plan import arena
 from onnxgrad.plan.axes import round_up
-from onnxgrad.plan.regions import Address, Buffer, Check, Launch, Region
+from onnxgrad.plan.regions import Address, Check, Launch, Region, locate
 from onnxgrad.plan.timeline import Timeline
 
 
@@ -19,7 +19,7 @@ class Table(NamedTuple):
     entries: Array
     checks: list[Check]
     #: The arrays that the entries point into. They must live as long as the entries do.
-    memory: list[Array]
+    memory: list[Any]
 
 
 class Plan:
@@ -30,7 +30,7 @@ class Plan:
         timeline: Timeline,
         inputs: list[Region],
         outputs: list[Region],
-        constants: list[Array],
+        constants: list[Any],
     ) -> None:
         self.target, self.threads = timeline.machine
         self.steps, self.slots = timeline.launches, timeline.slots
@@ -101,14 +101,3 @@ class Plan:
         return (
             f"<plan: {self.launches} launches of {self.kernels} kernels, {self.peak_bytes:,} bytes>"
         )
-
-
-def locate(address: Address) -> tuple[int, int]:
-    """A slot, and the bytes from its start."""
-    buffer: Buffer = address.buffer
-    offset = address.offset + buffer.offset
-    while buffer.parent is not None:
-        buffer = buffer.parent
-        offset += buffer.offset
-    assert buffer.slot is not None
-    return buffer.slot, offset

@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnxgrad.dtypes import I64, U8, Array
+from onnxgrad.dtypes import I64, Array
 from onnxgrad.kernels import slots
 from onnxgrad.memory import address_of
-from onnxgrad.plan import Plan
+from onnxgrad.plan import Plan, library
 from onnxgrad.plan.regions import Region
-from onnxgrad.plan.table import locate
 from onnxgrad.runtime.engine import Engine
 from onnxgrad.runtime.workers import team
 
@@ -53,6 +52,8 @@ class Executable:
                 team(1).run_alone(*self._call)
             else:
                 team(self._threads).run(*self._call)
+            if words[slots.FAULT] == library.LIBRARY_FAULT:
+                raise vars(library.failure).pop("error")
             if words[slots.FAULT]:
                 check = self._table.checks[words[slots.FAULT] - 1]
                 error = check.op.failure(self._bases[slots.FAULT_VALUE :].view(check.dtype)[0])
@@ -66,8 +67,4 @@ class Executable:
 
     def contents(self, region: Region) -> Array:
         """What a region holds at this moment of a call. Only an observer may ask."""
-        slot, offset = locate(region.address)
-        first = (ctypes.c_char * region.dtype.itemsize).from_address(self._words[slot] + offset)
-        strides = [stride * region.dtype.itemsize for stride in region.strides]
-        element = np.frombuffer(memoryview(first), U8).view(region.dtype)
-        return np.lib.stride_tricks.as_strided(element, region.shape, strides, writeable=False)
+        return library.contents(region, self._words)

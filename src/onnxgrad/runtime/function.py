@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxgrad import ops
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.dtypes import Array
-from onnxgrad.ir import Graph, Input, Scope, TensorType
-from onnxgrad.ops import DataDependent, Parameter, Tensor, context
+from onnxgrad.ir import Graph, TensorType
+from onnxgrad.ops import Parameter, Tensor, context
+from onnxgrad.ops.questions import Question
 from onnxgrad.plan import Plan
 from onnxgrad.runtime.debug import make_executable
 from onnxgrad.runtime.engine import Engine
@@ -27,19 +27,44 @@ class Compiled(NamedTuple):
     traced: Traced
     program: Program
     bound: list[Array]  #: The parameters' storage and the captured values.
+    #: If the trace ended at a question, what makes the answer from the program's results.
+    answer: Callable[..., Any] | None
 
 
 class _Ready(NamedTuple):
     executable: Executable
     structure: tree.Structure
-    keys: int
+    is_random: bool
     written: tuple[Parameter, ...]
+    answer: Callable[..., Any] | None
 
-    def run(self, arrays: Mapping[str, Array]) -> Any:
+    def run(self, arrays: list[Array], key: Array | None = None) -> Any:
         for parameter in self.written:
             parameter.detach()
-        keys = [context.seed_bits(None) for _ in range(self.keys)]
-        return tree.unflatten(self.structure, self.executable([*arrays.values(), *keys]))
+        if self.is_random:
+            arrays = [*arrays, context.seed_bits(None) if key is None else key]
+        return tree.unflatten(self.structure, self.executable(arrays))
+
+
+class _Call:
+    """The arguments of one stage: what the caller gave, and the answers so far."""
+
+    def __init__(self, given: Mapping[str, Any], answers: list[Any], key: Array) -> None:
+        self.given, self.answers, self.key = given, answers, key
+        self.leaves, self.structure = tree.flatten((given, answers))
+        self.arrays = [x for x in self.leaves if isinstance(x, np.ndarray)]
+        self.form = (
+            self.structure,
+            tuple([None if isinstance(x, np.ndarray) else (x,) for x in self.leaves]),
+        )
+        self.signature = self.form, *[(x.shape, x.dtype) for x in self.arrays]
+
+    @property
+    def names(self) -> list[str | None]:
+        """Of the argument that each array belongs to. None for an answer."""
+        groups = [*self.given.items(), (None, self.answers)]
+        leaves = ((name, leaf) for name, group in groups for leaf in tree.flatten(group)[0])
+        return [name for name, leaf in leaves if isinstance(leaf, np.ndarray)]
 
 
 def _is_row_major(x: Any) -> bool:
@@ -52,18 +77,17 @@ class Function:
     The function starts outside any training mode. Parameters that it reads are read at every call;
     those that it assigns are written in place when the call has succeeded, and not otherwise.
 
-    `dynamic` names the axes that may change from call to call without a new trace, as may any
-    other axis that has the extent of one of them, in an array that `dynamic` does not mention. An
-    array whose contents decide a shape or a branch is traced anew for each of its values.
-    `conform` makes row-major arrays of whatever the caller passes.
+    `conform` makes row-major arrays, or nests of them, of whatever the caller passes. `dynamic`
+    names the axes that may change from call to call without a new trace, as may any other axis that
+    has the extent of one of them, in an array that `dynamic` does not mention.
     """
 
     def __init__(
         self,
-        function: Callable[[dict[str, Tensor]], Any],
+        function: Callable[[dict[str, Any]], Any],
         engine: Engine,
         dynamic: Mapping[str, Collection[int]],
-        conform: Callable[[Mapping[str, Any]], Mapping[str, Array]],
+        conform: Callable[[Mapping[str, Any]], Mapping[str, Any]],
         memory_limit: int | None = None,
     ) -> None:
         self._function = function
@@ -71,87 +95,103 @@ class Function:
         self._dynamic = dynamic
         self._conform = conform
         self._memory_limit = memory_limit
-        self._pinned: tuple[str, ...] = ()
         self._specialisations: Specialisations[Compiled] = Specialisations()
-        self._ready: BoundedCache[Hashable, _Ready] = BoundedCache(64)
+        self._ready: BoundedCache[Hashable, _Ready] = BoundedCache(128)
 
-    def __call__(self, arrays: Mapping[str, Any]) -> Any:
-        # Arrays that are just like some that have been conformed need no second look.
-        plain = type(arrays) is dict and all(map(_is_row_major, arrays.values()))
-        ready = self._ready.get(self._key(arrays)) if plain else None
-        if ready is None:
-            arrays = self._conform(arrays)
-            ready = self._ready.get(self._key(arrays))
-        if ready is None:
-            ready = self._prepare(arrays, self.plan(arrays))
-            self._ready.put(self._key(arrays), ready)
-        return ready.run(arrays)
+    def __call__(self, given: Mapping[str, Any]) -> Any:
+        # Arrays that are just like some that needed no conforming need no second look.
+        shortcut = None
+        if type(given) is dict and all(map(_is_row_major, arrays := [*given.values()])):
+            shortcut = tuple([(name, x.shape, x.dtype) for name, x in given.items()])
+            if ready := self._ready.get(shortcut):
+                return ready.run(arrays)
+        call = self._last_stage(given)
+        ready = self._readied(call)
+        if (
+            shortcut is not None
+            and not call.answers
+            and list(map(id, call.leaves)) == list(map(id, arrays))
+        ):
+            self._ready.put(shortcut, ready)
+        return ready.run(call.arrays, call.key)
 
-    def _key(self, arrays: Mapping[str, Array]) -> Hashable:
-        return *[(name, x.shape, x.dtype) for name, x in arrays.items()], *self._pins(arrays)
+    def plan(self, given: Mapping[str, Any]) -> Plan:
+        return self._plan(self._last_stage(given))
 
-    def _pins(self, arrays: Mapping[str, Array]) -> list[tuple[str, bytes]]:
-        return [(name, arrays[name].tobytes()) for name in self._pinned if name in arrays]
-
-    def _prepare(self, arrays: Mapping[str, Array], plan: Plan) -> _Ready:
-        traced, _, bound = self.compiled(arrays)
-        executable = make_executable(plan, self.engine, bound)
-        return _Ready(executable, traced.structure, len(traced.keys), traced.written)
-
-    def profile(self, arrays: Mapping[str, Any], calls: int = 5) -> Profile:
-        """Make one call to warm up and `calls` more, and time each launch."""
-        arrays = self._conform(arrays)
-        plan = self.plan(arrays)
-        ready = self._prepare(arrays, plan)
-        return profile(plan, ready.executable, [lambda: ready.run(arrays)] * (1 + calls))
-
-    def graph(self, arrays: Mapping[str, Any], after: str | None = None) -> Graph:
+    def graph(self, given: Mapping[str, Any], after: str | None = None) -> Graph:
         """The graph as it was traced, or after the named pass."""
-        return self.compiled(self._conform(arrays)).program.after(after)
+        return self._compiled(self._last_stage(given)).program.after(after)
 
-    def plan(self, arrays: Mapping[str, Any]) -> Plan:
-        arrays = self._conform(arrays)
-        return self.compiled(arrays).program.plan(
-            [x.shape for x in arrays.values()], self.engine, self._memory_limit
+    def profile(self, given: Mapping[str, Any], calls: int = 5) -> Profile:
+        """Make one call to warm up and `calls` more, and time each launch."""
+        call = self._last_stage(given)
+        plan = self._plan(call)
+        ready = self._prepare(call, plan)
+        return profile(
+            plan, ready.executable, [lambda: ready.run(call.arrays, call.key)] * (1 + calls)
         )
 
-    def compiled(self, arrays: Mapping[str, Array]) -> Compiled:
-        types = [TensorType(x.dtype, x.shape) for x in arrays.values()]
+    def _last_stage(self, given: Mapping[str, Any]) -> _Call:
+        """Run the stages that end in a question. All stages of a call draw the same random bits."""
+        call = _Call(self._conform(given), [], context.seed_bits(None))
+        while answer := (self._ready.get(call.signature) or self._compiled(call)).answer:
+            asked = self._readied(call).run(call.arrays, call.key)
+            call = _Call(call.given, [*call.answers, answer(*asked)], call.key)
+        return call
+
+    def _readied(self, call: _Call) -> _Ready:
+        return self._ready.get_or_make(
+            call.signature, lambda: self._prepare(call, self._plan(call))
+        )
+
+    def _plan(self, call: _Call) -> Plan:
+        shapes = [x.shape for x in call.arrays]
+        return self._compiled(call).program.plan(shapes, self.engine, self._memory_limit)
+
+    def _prepare(self, call: _Call, plan: Plan) -> _Ready:
+        traced, _, bound, answer = self._compiled(call)
+        executable = make_executable(plan, self.engine, bound)
+        return _Ready(executable, traced.structure, bool(traced.keys), traced.written, answer)
+
+    def _compiled(self, call: _Call) -> Compiled:
+        named = list(zip(call.names, call.arrays, strict=True))
+        declared = [range(x.ndim) if name is None else self._dynamic.get(name) for name, x in named]
+        pairs = list(zip(declared, call.arrays, strict=True))
         changing = {
-            extent
-            for name, x in arrays.items()
-            for axis, extent in enumerate(x.shape)
-            if axis in self._dynamic.get(name, ())
+            n for axes, x in pairs for axis, n in enumerate(x.shape) if axis in (axes or ())
         }
         dynamic = [
-            self._dynamic.get(name, [axis for axis, n in enumerate(x.shape) if n in changing])
-            for name, x in arrays.items()
+            [axis for axis, n in enumerate(x.shape) if n in changing] if axes is None else axes
+            for axes, x in pairs
         ]
-        while True:
-            key = (*arrays, *self._pins(arrays))
-            try:
-                return self._specialisations.get(
-                    key, types, dynamic, lambda types, scope: self._compile(arrays, types, scope)
-                )
-            except DataDependent as error:
-                names = {x.op.name for x in error.inputs if isinstance(x.op, Input)}
-                if not names <= arrays.keys() or names <= set(self._pinned):
-                    raise
-                self._pinned = tuple(sorted(names.union(self._pinned)))
+        types = [TensorType(x.dtype, x.shape) for x in call.arrays]
+        return self._specialisations.get(
+            call.form, types, dynamic, lambda types: self._compile(call, types)
+        )
 
     @collector_paused()
-    def _compile(
-        self, arrays: Mapping[str, Array], types: list[TensorType], scope: Scope
-    ) -> Compiled:
-        def on_tensors(*tensors: Tensor) -> Any:
-            given = dict(zip(arrays, tensors, strict=True))
-            pinned = {name: ops.tensor(arrays[name]) for name in self._pinned if name in arrays}
-            return self._function(given | pinned)
+    def _compile(self, call: _Call, types: Sequence[TensorType]) -> Compiled:
+        answer = None
 
-        with context.setting(context.mode, context.Mode()):
-            traced = trace(on_tensors, types, list(arrays))
-        first = len(arrays) + len(traced.keys)
+        def on_tensors(*tensors: Tensor) -> Any:
+            nonlocal answer
+            rest, recording = iter(tensors), context.trace.get()
+            assert recording is not None
+            leaves = [next(rest) if isinstance(x, np.ndarray) else x for x in call.leaves]
+            given, recording.answers = tree.unflatten(call.structure, leaves)
+            try:
+                return self._function(given)
+            except Question as question:
+                answer = question.answer
+                recording.writes.clear()
+                return list(question.tensors)
+
+        with context.setting(context.mode, context.Mode()), context.setting(context.trace, None):
+            traced = trace(on_tensors, types, [name or "" for name in call.names])
+            captured = [np.array(read(value)) for value in traced.captured]
+        first = len(types) + len(traced.keys)
         places = {parameter: place for place, parameter in enumerate(traced.parameters, first)}
         program = Program(traced.graph, [places[x] for x in traced.written], self.engine.disabled)
-        captured = [np.array(read(value)) for value in traced.captured]
-        return Compiled(traced, program, [*(x.storage for x in traced.parameters), *captured])
+        return Compiled(
+            traced, program, [*(x.storage for x in traced.parameters), *captured], answer
+        )

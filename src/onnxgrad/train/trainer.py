@@ -129,7 +129,7 @@ class Trainer:
         examples = Examples(_conformed(self.model, data))
         if validation is not None:  # A fault in it should not wait for the end of an epoch.
             validation = _conformed(self.model, validation)
-            self._measure.compiled(next(Examples(validation).batches(batch_size))[0])
+            self._measure.graph(next(Examples(validation).batches(batch_size))[0])
         history = []
         with Progress(epochs * examples.batch_count(batch_size), progress) as shown:
             for _ in range(epochs):
@@ -171,7 +171,7 @@ def _conformed(model: Model, batch: Mapping[str, Any]) -> dict[str, Array]:
     """Float64 targets become float32, unless the model's outputs are float64."""
     wide = any(port.dtype == F64 for port in model.network.outputs.values())
     return {
-        name: x if x.dtype != F64 or wide or name in model.network.inputs else x.astype(F32)
+        name: x if name in model.network.inputs or wide or x.dtype != F64 else x.astype(F32)
         for name, x in model.conformed(batch).items()
     }
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnxgrad import ops
-from onnxgrad.errors import ArgumentError, ShapeError
+from onnxgrad.errors import ArgumentError, ShapeError, TraceError
 from onnxgrad.ir import Extent, Graph, Input, Result, Value, hint, located, rewrite
 from onnxgrad.ops import Composite, Scan, Tensor, TensorOp
 from onnxgrad.passes import expand
@@ -57,6 +57,8 @@ def _decompose(value: Value) -> Value | list[Value] | None:
 
 def _batch_scan(scan: Scan, inputs: list[Mapped], size: Extent) -> list[Tensor]:
     """The loop stays outermost, and each step works on the whole batch."""
+    if scan.stops:
+        raise TraceError("a loop that ends when its data says so cannot be batched")
     carried, sequences, fixed = scan.parts(inputs)
     carried = [Mapped(x.lifted(size), True) for x in carried]
     sequences = [Mapped(x.tensor.swapaxes(0, 1), True) if x.varies else x for x in sequences]

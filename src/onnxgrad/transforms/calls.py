@@ -10,7 +10,7 @@ from typing import Any
 from onnxgrad import ops
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.errors import ArgumentError
-from onnxgrad.ir import Scope, TensorType
+from onnxgrad.ir import TensorType
 from onnxgrad.ops import Call, Tensor, context
 from onnxgrad.transforms import tree
 from onnxgrad.transforms.tracing import Specialisations, Traced, trace
@@ -40,7 +40,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
         if context.trace.get() is not None:
             return on_tensors(*tensors)  # The surrounding trace takes it all in.
 
-        def make(types: list[TensorType], scope: Scope) -> tuple[Traced, Call]:
+        def make(types: list[TensorType]) -> tuple[Traced, Call]:
             traced = trace(on_tensors, types)
             return traced, Call(traced.graph)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxgrad import ops
+from onnxgrad.dtypes import BOOL, I64, highest
 from onnxgrad.errors import ArgumentError, ShapeError
 from onnxgrad.ir import Extent
 from onnxgrad.ops import Scan, Tensor
@@ -49,3 +50,25 @@ def scan(
     results = loop.results(*[x.value for x in (*states, *sequences)], *traced.surroundings())
     final, ys = tree.unflatten(traced.structure, map(Tensor, results))
     return final, ys
+
+
+def count_steps(
+    step: Callable[[list[Tensor]], tuple[list[Tensor], Tensor]], initial: list[Tensor], most: Tensor
+) -> Tensor:
+    """How often `state, go_on = step(state)` runs: until `go_on` is false, but at `most` so often."""
+    always = False
+
+    def body(_: Tensor, count: Tensor, *state: Tensor) -> list[Tensor]:
+        nonlocal always
+        new, go_on = step(list(state))
+        always = ops.is_static(go_on) and bool(ops.static_value(go_on))
+        return [go_on & (count + 1 < most), count + 1, *new]
+
+    start = [ops.literal(True, BOOL), ops.literal(0, I64), *map(ops.stop_gradient, initial)]
+    traced = trace(body, [x.type for x in start])
+    # The loop takes one step before it looks, so it must not start unless one is due.
+    if always or not ops.static_value(most > 0):
+        return most
+    loop = Scan(traced.graph, int(highest(I64)), len(start), 0, stops=True)
+    operands = [x.value for x in (*start, *traced.draw_keys())]
+    return Tensor(loop.results(*operands, *traced.surroundings())[1])

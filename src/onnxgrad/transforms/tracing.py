@@ -50,7 +50,7 @@ def trace(
     """Trace `function(*tensors)`, which returns a nest of tensors."""
     start = next_serial()
     arguments = [Input(*pair)() for pair in zip(types, names or [""] * len(types), strict=True)]
-    recording, mode = context.Trace(), context.mode.get()
+    recording, mode = context.Trace(context.trace.get(), arguments), context.mode.get()
     streams: dict[Callable[[], Tensor], context.KeyStream] = {context.fresh_key: recording.entropy}
     if mode.keys is not None:
         streams[context.next_key] = context.KeyStream(Tensor(Input(context.KEY)()))
@@ -73,14 +73,14 @@ class Specialisations(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._entries: BoundedCache[Hashable, list[tuple[Scope, T]]] = BoundedCache(64)
+        self._entries: BoundedCache[Hashable, list[tuple[Scope, T]]] = BoundedCache(256)
 
     def get(
         self,
         key: Hashable,
         types: Sequence[TensorType],
         dynamic: Sequence[Collection[int]],
-        make: Callable[[list[TensorType], Scope], T],
+        make: Callable[[list[TensorType]], T],
     ) -> T:
         """`dynamic` has each argument's dynamic axes. `make` gets the symbolic types."""
         scope = Scope()
@@ -99,6 +99,6 @@ class Specialisations(Generic[T]):
         for known, made in entries:
             if known.admits(dict(zip(known.symbols, symbols, strict=True))):
                 return made
-        made = make(symbolic, scope)
+        made = make(symbolic)
         entries[:] = [(scope, made), *entries[:15]]
         return made

@@ -1,4 +1,8 @@
-"""Nests of tuples, lists and dictionaries, taken apart and put together again."""
+"""Nests of tuples, lists and dictionaries, taken apart and put together again.
+
+Any other object is a leaf, unless its `nest()` gives a hashable function that rebuilds it from its
+children, and those children.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -8,7 +12,7 @@ import numpy as np
 from onnxgrad.ops import Tensor
 
 #: None for a leaf, else (container type, keys, children).
-Structure: TypeAlias = tuple[type, tuple[Hashable, ...], tuple[Any, ...]] | None
+Structure: TypeAlias = tuple[Any, tuple[Hashable, ...], tuple[Any, ...]] | None
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -20,6 +24,9 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
             return dict, tuple(node), tuple(map(walk, node.values()))
         if isinstance(node, tuple | list | None):
             return type(node), (), tuple(map(walk, node or ()))
+        if hasattr(node, "nest"):
+            rebuild, children = node.nest()
+            return rebuild, (), tuple(map(walk, children))
         leaves.append(node)
         return None
 
@@ -36,7 +43,7 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
             return dict(zip(keys, items, strict=True))
         if kind is type(None):
             return None
-        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        return kind(items) if kind in (tuple, list) else kind(*items)
 
     return build(structure, iter(leaves))
 

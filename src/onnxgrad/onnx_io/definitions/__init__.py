@@ -1,5 +1,7 @@
 """The ONNX ops, a family a file. Importing a family registers it."""
 
-from onnxgrad.onnx_io.definitions import elementwise, layers, reductions, shapes, spatial
+import importlib
+import pkgutil
 
-__all__ = ["elementwise", "layers", "reductions", "shapes", "spatial"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -7,8 +7,8 @@ from typing import Any
 
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS
-from onnxgrad.onnx_io.reader import element_type
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
+from onnxgrad.onnx_io.values import Strings, shared_ids
 from onnxgrad.ops import Tensor
 
 #: Before opset 7, binary ops broadcast by rules of their own.
@@ -21,7 +21,6 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Erf": lambda x: ops.erf(x).astype(x.dtype),
     "Exp": ops.exp,
     "HardSwish": lambda x: x * ops.clip(x / 6 + 0.5, 0, 1),
-    "Identity": lambda x: x,
     "Log": ops.log,
     "Mish": lambda x: x * ops.tanh(ops.softplus(x)),
     "Neg": ops.negative,
@@ -54,7 +53,6 @@ _LOGIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "BitwiseAnd": ops.bitwise_and,
     "BitwiseOr": ops.bitwise_or,
     "BitwiseXor": ops.bitwise_xor,
-    "Equal": ops.equal,
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
     "Less": ops.less,
@@ -67,6 +65,11 @@ for _name, _function in (_UNARY | _STEPS).items():
     onnx_op(_name, fixed=ALL_INPUTS if _name in _STEPS else ())(_function)
 for _name, _operator in (_BINARY | _LOGIC).items():
     onnx_op(_name, NUMPY_BROADCASTING, fixed=ALL_INPUTS if _name in _LOGIC else ())(_operator)
+
+
+@onnx_op("Equal", NUMPY_BROADCASTING, fixed=ALL_INPUTS)
+def equal(a: Any, b: Any) -> Tensor:
+    return ops.equal(*shared_ids([a, b])[1] if isinstance(a, Strings) else (a, b))
 
 
 @onnx_op("Sum")
@@ -116,19 +119,9 @@ def is_infinite(x: Tensor, detect_negative: int, detect_positive: int) -> Tensor
     return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
 
 
-@onnx_op("Where", 9, fixed=[0])
+@onnx_op("Where", 9, fixed=[0], moves=[1, 2])
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return ops.where(condition, a, b)
-
-
-@onnx_op("Cast", 6)
-def cast(x: Tensor, to: int, **_float8_options: Any) -> Tensor:
-    return x.astype(element_type(to, "the result"))
-
-
-@onnx_op("CastLike", 15, fixed=[1])
-def cast_like(x: Tensor, like: Tensor, **_float8_options: Any) -> Tensor:
-    return x.astype(like.dtype)
 
 
 @onnx_op("Shrink", 9)

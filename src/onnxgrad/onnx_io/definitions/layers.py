@@ -54,10 +54,10 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     axes = _trailing(x, axis)
     mean, variance = ops.moments(x, axes)
-    return [ops.layer_norm(x, scale, bias, axes, epsilon), mean, 1 / ops.sqrt(variance + epsilon)]
+    return ops.layer_norm(x, scale, bias, axes, epsilon), mean, 1 / ops.sqrt(variance + epsilon)
 
 
 @onnx_op("RMSNormalization", 23)
@@ -97,14 +97,14 @@ def batch_normalization(
     momentum: float,
     outputs: int,
     training_mode: int | None = None,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     mode = context.mode.get()
     in_file = outputs > 1 if training_mode is None else training_mode
     trains = mode.batch_norm == "update" if mode.batch_norm else in_file
     if mode.training is False or not trains:
         factor = scale / ops.sqrt(variance + epsilon)
         y = (x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)
-        return [y, mean, variance, mean, variance]
+        return y, mean, variance, mean, variance
     axes = [0, *range(2, x.ndim)]
     y = ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), axes, epsilon)
     seen = [moment.reshape(mean.shape) for moment in ops.moments(x, axes)]
@@ -119,31 +119,23 @@ def batch_normalization(
                 'train with batch_norm="frozen"'
             )
         old.assign(new)
-    return [y, *running, *seen]
+    return y, *running, *seen
 
 
-def _is_fed(setting: Any) -> bool:
-    try:
-        number(setting)
-    except ops.DataDependent:
-        return True
-    return False
-
-
-def _dropout(x: Tensor, ratio: Any, in_file: Callable[[], Any], outputs: int) -> list[Tensor]:
+def _dropout(x: Tensor, ratio: Any, in_file: Callable[[], Any], outputs: int) -> tuple[Tensor, ...]:
     training = context.mode.get().training
     training = bool(in_file()) if training is None else training
     # Outside training the ratio plays no part, so a new one that is fed needs no new trace.
-    ratio = number(ratio) if training or not _is_fed(ratio) else 0
+    ratio = number(ratio) if training or ops.is_static(ops.as_tensor(ratio)) else 0
     if not 0 <= ratio < 1:
         raise ArgumentError(f"the ratio must be at least 0 and below 1, not {ratio}")
-    return ops.apply_dropout(x, ratio, None, training, with_mask=outputs > 1)
+    return tuple(ops.apply_dropout(x, ratio, None, training, with_mask=outputs > 1))
 
 
 @onnx_op("Dropout", 1)
-def dropout_1(x: Tensor, ratio: float, outputs: int, is_test: int = 1) -> list[Tensor]:
+def dropout_1(x: Tensor, ratio: float, outputs: int, is_test: int = 1) -> tuple[Tensor, ...]:
     """Until opset 10 the mask has x's type. From opset 7 the file has no say in the mode."""
-    return [y.astype(x.dtype) for y in _dropout(x, ratio, lambda: not is_test, outputs)]
+    return tuple(y.astype(x.dtype) for y in _dropout(x, ratio, lambda: not is_test, outputs))
 
 
 @onnx_op("Dropout", 10, fixed=[1, 2])
@@ -154,6 +146,6 @@ def dropout(
     *,
     outputs: int,
     seed: int | None = None,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     """The node's `seed` is ignored: the caller's seed decides every mask."""
     return _dropout(x, 0.5 if ratio is None else ratio, lambda: number(training_mode), outputs)

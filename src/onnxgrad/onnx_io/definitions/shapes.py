@@ -13,6 +13,11 @@ from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.ops import Tensor, canonical_axis
 
 
+@onnx_op("Identity")
+def identity(x: Any) -> Any:
+    return x
+
+
 @onnx_op("Shape", fixed=ALL_INPUTS)
 def shape_of(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
     return ops.extents(x.shape[start:end])
@@ -36,38 +41,38 @@ def arithmetic_range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: in
     return ops.arange(count).astype(start.dtype) * delta.reshape(()) + start.reshape(())
 
 
-@onnx_op("Reshape", fixed=[1])
+@onnx_op("Reshape", fixed=[1], moves=[0])
 def reshape(x: Tensor, shape: Any, allowzero: int = 0) -> Tensor:
     wanted = enumerate(extents(shape))
     return x.reshape([x.shape[axis] if not allowzero and n == 0 else n for axis, n in wanted])
 
 
-@onnx_op("Flatten")
+@onnx_op("Flatten", moves=[0])
 def flatten(x: Tensor, axis: int) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@onnx_op("Squeeze", fixed=[1])
+@onnx_op("Squeeze", fixed=[1], moves=[0])
 def squeeze(x: Tensor, axes: Any = ()) -> Tensor:
     return x.squeeze(ints(axes) or None)
 
 
-@onnx_op("Unsqueeze", fixed=[1])
+@onnx_op("Unsqueeze", fixed=[1], moves=[0])
 def unsqueeze(x: Tensor, axes: Any) -> Tensor:
     return ops.expand_dims(x, ints(axes))
 
 
-@onnx_op("Transpose")
+@onnx_op("Transpose", moves=[0])
 def transpose(x: Tensor, perm: list[int] | None = None) -> Tensor:
     return ops.transpose(x, perm)
 
 
-@onnx_op("Expand", 8, fixed=[1])
+@onnx_op("Expand", 8, fixed=[1], moves=[0])
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     return ops.broadcast_to(x, ops.broadcast_shapes(x.shape, tuple(extents(shape))))
 
 
-@onnx_op("Tile", 6, fixed=[1])
+@onnx_op("Tile", 6, fixed=[1], moves=[0])
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
     pairs = list(zip(extents(repeats), x.shape, strict=True))
     spread = ops.expand_dims(x, range(0, 2 * x.ndim, 2))
@@ -75,22 +80,22 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
     return copies.reshape(list(map(math.prod, pairs)))
 
 
-@onnx_op("Concat")
+@onnx_op("Concat", moves=ALL_INPUTS)
 def concat(*parts: Tensor, axis: int = 1) -> Tensor:
     return ops.concatenate(parts, axis)
 
 
-@onnx_op("Split", 2, fixed=[1])
+@onnx_op("Split", 2, fixed=[1], moves=[0])
 def split(
     x: Tensor, split: Any = (), *, axis: int, outputs: int, num_outputs: int | None = None
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     extent, count = x.shape[canonical_axis(axis, x.ndim)], num_outputs or outputs
     size = (extent + count - 1) // count
     even = [max(min(size, extent - index * size), 0) for index in range(count)]
-    return ops.split(x, extents(split) or even, axis)
+    return tuple(ops.split(x, extents(split) or even, axis))
 
 
-@onnx_op("Slice", fixed=[1, 2, 3, 4])
+@onnx_op("Slice", fixed=[1, 2, 3, 4], moves=[0])
 def take_slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
     starts, ends = extents(starts), extents(ends)
     axes = range(len(starts)) if axes is None else ints(axes)
@@ -128,14 +133,14 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str)
     return x
 
 
-@onnx_op("Gather", fixed=[1])
+@onnx_op("Gather", fixed=[1], moves=[0])
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if isinstance(indices.value.op, ops.Literal):
         return ops.pick(x, canonical_axis(axis, x.ndim), number(indices))
     return ops.take(x, indices, axis)
 
 
-@onnx_op("GatherElements", 11, fixed=[1])
+@onnx_op("GatherElements", 11, fixed=[1], moves=[0])
 def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = canonical_axis(axis, x.ndim)
     for other, extent in enumerate(indices.shape):
@@ -143,7 +148,7 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return ops.take_along_axis(x, indices, axis)
 
 
-@onnx_op("GatherND", 11, fixed=[1])
+@onnx_op("GatherND", 11, fixed=[1], moves=[0])
 def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     if batch_dims + indices.shape[-1] > x.ndim:
         raise ShapeError(f"{indices.type} indexes more axes than {x.type} has")

@@ -79,11 +79,11 @@ def max_pool(
     ceil_mode: int = 0,
     storage_order: int = 0,
     **window: Any,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     windows = _overhanging(x, _windows(x, kernel_shape, **window), ceil_mode)
     y = ops.max_pool(x, kernel_shape, **_options(windows))
     if outputs == 1:
-        return [y]
+        return (y,)
     if storage_order not in (0, 1):
         raise UnsupportedError(f"storage_order is 0 or 1, not {storage_order}")
     order = [0, 1, *range(2, x.ndim)[:: -1 if storage_order else 1]]
@@ -96,7 +96,7 @@ def max_pool(
     first = ops.where(values == values.max(taps, keepdims=True), places, highest(places.dtype)).min(
         taps
     )
-    return [y, ops.moveaxis(first, -1, 1)]
+    return y, ops.moveaxis(first, -1, 1)
 
 
 @onnx_op("AveragePool")

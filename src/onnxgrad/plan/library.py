@@ -1,0 +1,55 @@
+"""Launches that call back into Python, for ops that a library does better than a kernel would."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.codegen import Kernel
+from onnxgrad.dtypes import U8, Array
+from onnxgrad.kernels import slots
+from onnxgrad.ops import LibraryOp
+from onnxgrad.plan.regions import Launch, Region, locate
+
+_Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
+
+#: `.error` is what a library call on this thread has raised. The launcher cannot carry it.
+failure = threading.local()
+LIBRARY_FAULT = -1
+
+
+def call_back(k: Kernel) -> None:
+    k.call(k.word("function"), k.bases)
+
+
+def contents(region: Region, bases: Any) -> Array:
+    """A view of a region's memory, which is valid while the plan runs."""
+    if region.size == 0:
+        return np.empty(region.shape, region.dtype)
+    slot, offset = locate(region.address)
+    first = (ctypes.c_char * region.dtype.itemsize).from_address(bases[slot] + offset)
+    strides = [stride * region.dtype.itemsize for stride in region.strides]
+    element = np.frombuffer(memoryview(first), U8).view(region.dtype)
+    return np.lib.stride_tricks.as_strided(element, region.shape, strides)
+
+
+def library_launch(op: LibraryOp, inputs: Sequence[Region], result: Region) -> tuple[Launch, Any]:
+    """The launch, and the callback, which must live as long as it does."""
+
+    def run(bases: Any) -> None:
+        try:
+            with np.errstate(all="ignore"):
+                contents(result, bases)[...] = op.evaluate(*[contents(x, bases) for x in inputs])
+        except BaseException as error:
+            failure.error, bases[slots.FAULT] = error, LIBRARY_FAULT
+
+    callback = _Callback(run)
+    address = ctypes.cast(callback, ctypes.c_void_p).value or 0
+    launch = Launch(
+        call_back, {"function": address}, reads=list(inputs), writes=[result], may_fail=True
+    )
+    return launch, callback

@@ -1,0 +1,150 @@
+"""Subgraphs, sequences, and shapes that depend on data."""
+
+import numpy as np
+import pytest
+from networks import judge, onnx_model, weights_of
+from support import assert_close, assert_same_bits, compiled, function_of, normal
+
+import onnxgrad as og
+from onnxgrad import ops
+from onnxgrad.onnx_io.registry import REGISTRY
+
+#: Each takes `x`, has the weight `w`, and gives `y`.
+GRAPHS = {
+    "If": """
+        total = ReduceSum<keepdims = 0>(x)
+        up = Greater(total, zero)
+        y = If<then_branch = a () => (float[] r) { r = MatMul(x, w) },
+               else_branch = b () => (float[] r) <float[1] own = {2.5}> { s = Sin(x) r = Mul(s, own) }>(up)""",
+    "counted Loop": """
+        rows = Shape<end = 1>(x)
+        count = Squeeze(rows)
+        last, y = Loop<body = b (int64 i, bool go, float[] h) => (bool on, float[] new, float[] row) {
+            on = Identity(go) z = MatMul(h, w) new = Tanh(z) row = Gather(new, i)
+        }>(count, yes, x)""",
+    "while Loop": """
+        y = Loop<body = b (int64 i, bool go, float[] h) => (bool on, float[] new) {
+            z = MatMul(h, w) s = Sin(z) t = Mul(s, tenth) grown = Add(h, h) new = Add(grown, t)
+            size = ReduceL2<keepdims = 0>(new) on = Less(size, limit)
+        }>(, yes, x)""",
+    "growing Loop": """
+        y = Loop<body = b (int64 i, bool go, float[] h) => (bool on, float[] new) {
+            on = Identity(go) z = MatMul(h, w) new = Concat<axis = 0>(z, x)
+        }>(three, yes, x)""",
+    "If in a Scan": """
+        start = ReduceMean<axes = [0], keepdims = 0>(x)
+        last, y = Scan<num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
+            body = b (float[3] h, float[3] item) => (float[3] new, float[3] out) {
+                top = ReduceSum<keepdims = 0>(item) up = Greater(top, zero)
+                z = If<then_branch = p () => (float[3] r) { r = MatMul(h, w) },
+                       else_branch = q () => (float[3] r) { r = Mul(h, item) }>(up)
+                new = Tanh(z) out = Add(new, item)
+        }>(start, x)""",
+    "sequences": """
+        rows = SplitToSequence(x)
+        mapped = SequenceMap<body = b (float[] row) => (float[] r) { r = MatMul(row, w) }>(rows)
+        fewer = SequenceErase(mapped, first)
+        none = SequenceEmpty()
+        one = SequenceInsert(none, x)
+        count = SequenceLength(one)
+        pair = SequenceConstruct(w, x)
+        item = SequenceAt(pair, count)
+        more = SequenceInsert(fewer, item, first)
+        joined = ConcatFromSequence<axis = 0>(more)
+        maybe = Optional(joined)
+        has = OptionalHasElement(maybe)
+        got = OptionalGetElement(maybe)
+        y = Where(has, got, zero)""",
+    "a slice that data decides": """
+        sums = ReduceSum<keepdims = 0>(x, axis)
+        best = ArgMax(sums)
+        head = Slice(x, best, far)
+        y = MatMul(head, w)""",
+}
+COVERED = {
+    op
+    for _, op in REGISTRY
+    if any(f"= {op}{end}" in text for text in GRAPHS.values() for end in "(<")
+}
+
+
+def model_of(name, inputs="float[n, 3] x"):
+    numbers = {"zero": 0, "tenth": 0.1, "limit": 50}
+    return onnx_model(
+        f"g ({inputs}) => (float[] y) {{ {GRAPHS[name]} }}",
+        w=normal(3, 3),
+        yes=np.array(True),
+        three=np.int64(3),
+        first=np.int64(0),
+        axis=np.array([1]),
+        far=np.array([99]),
+        **{key: np.float32(value) for key, value in numbers.items()},
+    )
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_values_and_gradients_as_the_data_changes(name):
+    proto = model_of(name)
+    model, wide = og.load(proto), og.load(model_of(name, "double[n, 3] x, double[3, 3] w"))
+    for seed, (rows, scale) in enumerate([(4, 1), (4, -1), (6, 0.1), (2, 30), (5, -0.01), (4, 1)]):
+        feeds = {"x": normal(rows, 3, seed=seed // 2) * np.float32(scale)}
+        y = model.run(feeds)["y"]
+        assert_close(y, judge(proto, feeds)["y"], 1e-4)
+        x, dy = feeds["x"].astype(float), normal(*y.shape)
+        for source, gradient in model.vjp(feeds, {"y": dy}, ["x", "w"]).items():
+            direction, sides = normal(*gradient.shape, seed=7, dtype=float), []
+            for step in (1e-7, -1e-7):
+                point = {"x": x, "w": normal(3, 3)}
+                sides.append(wide.run(point | {source: point[source] + step * direction})["y"])
+            assert_close(
+                (gradient * direction).sum(), ((sides[0] - sides[1]) * dy).sum() / 2e-7, 1e-3
+            )
+
+
+def test_a_while_loop_has_the_gradient_of_its_steps_and_a_plan_that_does_not_grow():
+    model, launches = og.load(model_of("while Loop")), set()
+    for scale in (1, 0.01):
+        x = h = normal(4, 3) * np.float32(scale)
+
+        def steps(w, h=h):
+            while True:
+                h = 2 * h + 0.1 * og.sin(h @ w)
+                if og.sqrt((h * h).sum()) >= 50:
+                    return h.sum()
+
+        found = model.vjp({"x": x}, {"y": np.ones((4, 3))})["w"]
+        assert_close(found, og.grad(steps)(normal(3, 3)), 1e-4)
+        launches.add(model.runner().plan({"x": x}).launches)
+    assert len(launches) == 1
+
+
+def test_weights_inside_a_branch_train_and_are_saved(tmp_path):
+    model, feeds = og.load(model_of("If")), {"x": -abs(normal(4, 3))}
+    with pytest.warns(UserWarning, match="does not reach 'w'"):
+        og.Trainer(model, "mse", og.optim.SGD(0.1)).step(feeds | {"target": normal(4, 3)})
+    assert weights_of(model)["own"] != 2.5
+    model.save(tmp_path / "tuned.onnx")
+    assert_close(judge(tmp_path / "tuned.onnx", feeds), model.run(feeds))
+
+
+def test_stages_are_traced_once_for_all_extents_and_draw_the_same_bits():
+    traces = []
+
+    def kept(x):
+        traces.append(x)
+        with og.training():
+            y, mask = og.dropout(x, return_mask=True)
+        (places,) = ops.on_host(np.nonzero, mask)
+        return y[places], og.ones(ops.static_value(mask.sum()).item())
+
+    function = function_of(kept)
+    for _ in range(8):
+        values, ones = function({"x": np.ones(999, "f4")})
+        assert 400 < len(values) < 600
+        assert_same_bits(values, 2 * ones)
+    assert len(traces) == 3
+
+
+def test_data_cannot_decide_a_shape_under_vmap():
+    with pytest.raises(og.TraceError, match="vmap"):
+        compiled(og.vmap(lambda x: og.ones(ops.static_value(x.argmax()).item())), normal(2, 3))

@@ -1,0 +1,48 @@
+"""ONNX's own node tests, through the public backend."""
+
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+from onnxgrad import backend
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    NODE_TESTS = load_model_tests(kind="node")
+
+#: A pattern of names, and why those tests cannot pass.
+EXCEPTIONS = {
+    r"test_training_dropout(_default)?(_mask)?": "expects NumPy's random stream",
+}
+
+
+def reason_for(test):
+    return next(
+        (why for pattern, why in EXCEPTIONS.items() if re.fullmatch(pattern, test.name)), None
+    )
+
+
+def as_array(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+@pytest.mark.parametrize("test", NODE_TESTS, ids=lambda test: test.name)
+def test_node(test, request):
+    if reason := reason_for(test):
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    prepared = backend.prepare(test.model)
+    for inputs, outputs in test.data_sets:
+        expected = list(map(as_array, outputs))
+        Runner.assert_similar_outputs(expected, prepared.run(inputs), test.rtol, test.atol)
+
+
+def test_at_least_98_percent_run_and_pass():
+    assert len(NODE_TESTS) >= 2000
+    assert sum(reason_for(test) is None for test in NODE_TESTS) >= 0.98 * len(NODE_TESTS)
