@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint peers benchmark
+.PHONY: demo test lint peers zoo benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/onnxgrad demo --folder build/demo
@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 		build/demo/tuned.onnx build/demo/test.npz build/demo/answers.npz
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --ignore tests/peers
+	$(BIN)/pytest -n auto --ignore tests/peers --ignore tests/zoo
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
@@ -20,6 +20,9 @@ lint: $(VENV)/.lint
 
 peers: $(VENV)/.peers
 	$(BIN)/pytest tests/peers
+
+zoo: $(VENV)/.peers
+	$(BIN)/pytest tests/zoo tests/peers/test_minilm.py tests/peers/test_quantised.py
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from networks import inputs_of, judge, mlp, mlp_batch
+from networks import inputs_of, judge, mlp, mlp_batch, onnx_model, transformer
 from support import assert_close
 
 from onnxgrad.cli import main
@@ -139,3 +139,30 @@ def test_a_built_wheel_trains_outside_the_checkout(command, tmp_path):
         check=True,
     )
     assert judge("tuned.onnx", inputs_of(mlp_batch()))["logits"].shape == (16, 3)
+
+
+def test_inspect_fits_a_screen_and_lists_blockers_with_their_remedy(command):
+    Path("bert.onnx").write_bytes(transformer(12).SerializeToString())
+    status, output = command("inspect bert.onnx")
+    assert status == 0 and len(output.splitlines()) <= 24
+    assert all(x in output for x in ("ids  int64[batch, length]", "a plain number", "No blockers"))
+    graph = "g (float[n, 2] x) => (float[n, 2] y) { [odd] z = Twist(x) y = MatMul(z, w) }"
+    Path("odd.onnx").write_bytes(onnx_model(graph, w=np.eye(2, dtype="f4")).SerializeToString())
+    status, output = command("inspect odd.onnx")
+    assert status == 1 and "4 weights" in output and "Twist (opset 17): 'odd'; define it" in output
+
+
+def test_check_passes_a_model_and_catches_a_wrong_gradient(command, monkeypatch):
+    for data in ("", "test.npz"):
+        status, output = command(f"check model.onnx {data}")
+        assert status == 0 and output.count("ok  ") == 6
+    monkeypatch.setattr("onnxgrad.ops.Sigmoid.vjp", lambda self, dy, y, x: (dy * y,))
+    status, output = command("check model.onnx")
+    assert status == 1 and re.search("FAILED.*'w1'", output) and re.search("ok .*'w2'", output)
+
+
+def test_the_custom_op_example():
+    output = subprocess.check_output(
+        [sys.executable, ROOT / "examples" / "custom_op.py"], text=True
+    )
+    assert "[0.5 2. ]" in output

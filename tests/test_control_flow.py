@@ -15,12 +15,14 @@ GRAPHS = {
         total = ReduceSum<keepdims = 0>(x)
         up = Greater(total, zero)
         y = If<then_branch = a () => (float[] r) { r = MatMul(x, w) },
-               else_branch = b () => (float[] r) <float[1] own = {2.5}> { s = Sin(x) r = Mul(s, own) }>(up)""",
+               else_branch = b () => (float[] r) <float[1] own = {2.5}> {
+                   s = Sin(x) r = Mul(s, own)
+        }>(up)""",
     "counted Loop": """
         rows = Shape<end = 1>(x)
         count = Squeeze(rows)
-        last, y = Loop<body = b (int64 i, bool go, float[] h) => (bool on, float[] new, float[] row) {
-            on = Identity(go) z = MatMul(h, w) new = Tanh(z) row = Gather(new, i)
+        h2, y = Loop<body = b (int64 i, bool c, float[] h) => (bool on, float[] new, float[] row) {
+            on = Identity(c) z = MatMul(h, w) new = Tanh(z) row = Gather(new, i)
         }>(count, yes, x)""",
     "while Loop": """
         y = Loop<body = b (int64 i, bool go, float[] h) => (bool on, float[] new) {
@@ -90,14 +92,13 @@ def test_values_and_gradients_as_the_data_changes(name):
         feeds = {"x": normal(rows, 3, seed=seed // 2) * np.float32(scale)}
         y = model.run(feeds)["y"]
         assert_close(y, judge(proto, feeds)["y"], 1e-4)
-        x, dy = feeds["x"].astype(float), normal(*y.shape)
-        for source, gradient in model.vjp(feeds, {"y": dy}, ["x", "w"]).items():
+        point, dy = {"x": feeds["x"], "w": normal(3, 3)}, normal(*y.shape)
+        for source, gradient in wide.vjp(point, {"y": dy}, ["x", "w"]).items():
             direction, sides = normal(*gradient.shape, seed=7, dtype=float), []
             for step in (1e-7, -1e-7):
-                point = {"x": x, "w": normal(3, 3)}
                 sides.append(wide.run(point | {source: point[source] + step * direction})["y"])
             assert_close(
-                (gradient * direction).sum(), ((sides[0] - sides[1]) * dy).sum() / 2e-7, 1e-3
+                (gradient * direction).sum(), ((sides[0] - sides[1]) * dy).sum() / 2e-7, 1e-6
             )
 
 

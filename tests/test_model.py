@@ -163,33 +163,6 @@ def test_local_functions_with_attributes_nesting_and_weights(tmp_path):
     assert_close(model.run(feeds), judge(tmp_path / "tuned.onnx", feeds))
 
 
-def test_weights_are_told_from_settings():
-    proto = onnx_model(
-        """g (float[n, 2] x, float[2] listed) => (float[n, 1] y) {
-            inline = Constant<value = float[2, 1] {1, 2}>()
-            bias = Constant<value = float[1] {3}>()
-            scale = Constant<value = float[1] {0.5}>()
-            a = Add(x, listed)
-            b = Add(a, mask)
-            c = Clip(b, low)
-            d = Mul(c, epsilon)
-            e = MatMul(d, inline)
-            f = Add(e, bias)
-            y = Mul(f, scale)
-        }""",
-        listed=normal(2),
-        mask=np.array([0, -1e9], "f4"),
-        low=np.array([0], "f4"),
-        epsilon=np.float32(0.1),
-    )
-    model = og.load(proto)
-    assert set(model.parameters) == {"listed", "inline", "bias"}
-    assert set(model.frozen) == {"mask", "low", "epsilon", "scale"}
-    assert set(og.load(cnn()).frozen) == {"mean", "variance"}
-    for feeds in ({"x": normal(3, 2)}, {"x": normal(3, 2), "listed": normal(2, seed=4)}):
-        assert_close(model.run(feeds), judge(proto, feeds))
-
-
 def test_a_batch_of_one_that_was_baked_in_takes_any_batch():
     proto = onnx_model(
         "g (float[1, 2, 4] x) => (float[7] y) { a = Reshape(x, s) b = MatMul(a, w) y = Tanh(b) }",

@@ -30,7 +30,7 @@ class Prepared(base.BackendRep):
                 )
             inputs = dict(zip(names, listed, strict=True))
         results = self.model.run({name: _unpacked(x) for name, x in inputs.items()}, **options)
-        return base.namedtupledict("Outputs", list(results))(*results.values())  # type: ignore[no-any-return]
+        return base.namedtupledict("Outputs", list(results))(*results.values())
 
 
 def _unpacked(value: Any) -> Any:
@@ -63,13 +63,15 @@ class Backend(base.Backend):
         outputs_info: Any = None,
         **options: Any,
     ) -> tuple[Any, ...]:
-        ports = [
+        sources, results = [
             [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
             for names in (node.input, node.output)
         ]
         opset = options.get("opset_version", onnx.defs.onnx_opset_version())
         imports = [helper.make_opsetid(node.domain, 1 if node.domain else opset)]
-        model = helper.make_model(helper.make_graph([node], "node", *ports), opset_imports=imports)
+        model = helper.make_model(
+            helper.make_graph([node], "node", sources, results), opset_imports=imports
+        )
         return cls.prepare(model, device).run(inputs)
 
 

@@ -12,8 +12,8 @@ from onnxgrad import onnx_io, ops
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.errors import ArgumentError, DTypeError, InputError, ShapeError, UnsupportedError
-from onnxgrad.names import near
-from onnxgrad.onnx_io import Network, Port, feeds
+from onnxgrad.names import listed, matching, near
+from onnxgrad.onnx_io import Network, Port, feeds, sharing
 from onnxgrad.onnx_io.execute import stored_value
 from onnxgrad.ops import Parameter, Tensor, context
 from onnxgrad.runtime import Engine, Function
@@ -22,6 +22,7 @@ from onnxgrad.transforms import backward, tree, vmap
 # Further arguments of compiled functions. No ONNX name holds a NUL.
 _SEED = "\0seed"
 _COTANGENT = "\0d"
+_KEPT_FUNCTIONS = 16
 
 
 def load(
@@ -51,14 +52,22 @@ class Model:
     def __init__(self, network: Network, engine: Engine) -> None:
         self.network = network
         self.engine = engine
-        self._names = {*network.inputs, *network.constants}
-        self._names.update(name for node in network.nodes for name in node.outputs if name)
-        self._functions: BoundedCache[Hashable, Function] = BoundedCache(16)
+        self._functions: BoundedCache[Hashable, Function] = BoundedCache(_KEPT_FUNCTIONS)
 
     @property
     def parameters(self) -> Mapping[str, Parameter]:
         """The weights, by their names in the file."""
         return MappingProxyType(self.network.parameters)
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        """Readable names for the parameters whose own an exporter made up. Patterns match both."""
+        return MappingProxyType(self.network.aliases)
+
+    def matching(self, patterns: str | Iterable[str]) -> set[str]:
+        """The names of the parameters that any of the globs matches. Each must match something."""
+        known = {alias: name for name, alias in self.aliases.items()}
+        return matching(patterns, known | {name: name for name in self.parameters})
 
     @property
     def frozen(self) -> Mapping[str, str]:
@@ -83,7 +92,7 @@ class Model:
         """The model as a function of tensors. Its Dropout nodes drop inside `og.training`."""
         names = self._known(outputs, self.network.outputs)
         tensors = self.tensors(inputs)
-        return tree.map_leaves(ops.tensor, {name: tensors[name] for name in names})
+        return {name: tree.map_leaves(ops.tensor, tensors[name]) for name in names}
 
     def tensors(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Every named tensor of the graph. Only those that are used are ever computed."""
@@ -140,6 +149,23 @@ class Model:
         with self.engine.lock:
             onnx_io.write_network(self.network, Path(path), keep_dropout)
 
+    def tie(self, a: str, b: str) -> None:
+        """Make the parameter `b` a use of `a`, transposed if that is how it was stored."""
+        self._replace(sharing.tied(self.network, self._parameter(a), self._parameter(b)))
+
+    def untie(self, name: str) -> None:
+        """Give each use of a parameter a copy of its own."""
+        self._replace(sharing.untied(self.network, self._parameter(name)))
+
+    def _parameter(self, pattern: str) -> str:
+        first, *others = names = sorted(self.matching(pattern))
+        if others:
+            raise ArgumentError(f"{pattern!r} must name one parameter, but matches {listed(names)}")
+        return first
+
+    def _replace(self, network: Network) -> None:
+        self.network, self._functions = network, BoundedCache(_KEPT_FUNCTIONS)
+
     def conformed(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """The arrays in the types of the inputs that they feed. Others only become arrays."""
         ports = self.network.inputs
@@ -159,8 +185,10 @@ class Model:
     def _known(self, names: Sequence[str] | None, default: Collection[str]) -> tuple[str, ...]:
         chosen = (names,) if isinstance(names, str) else tuple(default if names is None else names)
         for name in chosen:
-            if name not in self._names:
-                raise InputError(f"the model has no tensor {name!r}; {near(name, self._names)}")
+            if name not in self.network.names:
+                raise InputError(
+                    f"the model has no tensor {name!r}; {near(name, self.network.names)}"
+                )
         return chosen
 
     def _compile(
@@ -204,7 +232,7 @@ class Model:
             raise ShapeError(f"{error} (of the inputs, {shown})") from error
         joined = tree.map_leaves(lambda y: y.squeeze(1) if y.shape[1:2] == (1,) else y, each)
         stored = {name: stored_value(x) for name, x in self.network.constants.items()}
-        return joined | stored | fed | replaced
+        return {**joined, **stored, **fed, **replaced}
 
     def _gradients(
         self, given: dict[str, Tensor], sources: Sequence[str], sinks: Sequence[str]

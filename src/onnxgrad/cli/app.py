@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from onnxgrad.cli import demo, profile, run, train
+from onnxgrad.cli import check, demo, inspect, profile, run, train
 from onnxgrad.cli.common import note
 from onnxgrad.errors import Error
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, train.train, run.run, profile.profile):
+for command in (demo.demo, inspect.inspect, train.train, run.run, check.check, profile.profile):
     app.command()(command)
 
 

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
-from onnxgrad.dtypes import FLOATS, Array
+from onnxgrad.data import Examples
+from onnxgrad.dtypes import F32, FLOATS, Array
 from onnxgrad.errors import ArgumentError, InputError
 from onnxgrad.files import check_writable
 from onnxgrad.model import Model
@@ -17,6 +19,9 @@ from onnxgrad.onnx_io import feeds
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.")]
 DATA_HELP = "An .npz file with an array for each of the model's inputs, under that input's name."
 DataPath = Annotated[Path, typer.Argument(metavar="DATA", help=DATA_HELP)]
+OptionalData = Annotated[
+    Path | None, typer.Argument(metavar="[DATA]", help=f"{DATA_HELP} By default, made up.")
+]
 Threads = Annotated[int | None, typer.Option(help="By default, one for each core.")]
 Device = Annotated[str, typer.Option(help="Where to compute.")]
 Target = Annotated[
@@ -73,3 +78,25 @@ def default_loss(target: Array) -> str:
 def summary(results: Mapping[str, float]) -> str:
     accuracy = f", accuracy {results['accuracy']:.1%}" if "accuracy" in results else ""
     return f"loss {results['loss']:.4g}{accuracy}"
+
+
+def first_batch(arrays: dict[str, Array], size: int) -> dict[str, Array]:
+    """Arrays of unequal lengths are no table of examples, and are taken whole."""
+    is_table = len({len(x) for x in arrays.values() if x.ndim}) == 1
+    return next(Examples(arrays).batches(size))[0] if is_table else arrays
+
+
+def made_up(model: Model, batch_size: int, extent: int) -> dict[str, Array]:
+    """Noise for floats. Ones for the rest: a valid token id, and a mask that hides nothing.
+
+    `extent` is for the dynamic axes other than the first.
+    """
+    rng, arrays = np.random.default_rng(0), {}
+    for name, port in model.inputs.items():
+        axes = enumerate(port.shape or ())
+        shape = [n if isinstance(n, int) else extent if axis else batch_size for axis, n in axes]
+        dtype = F32 if port.dtype is None else port.dtype
+        arrays[name] = np.asarray(
+            rng.normal(size=shape) if dtype in FLOATS else np.ones(shape), dtype
+        )
+    return arrays

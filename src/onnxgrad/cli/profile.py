@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 from onnxgrad.cli import common
-from onnxgrad.data import Examples, read_npz
-from onnxgrad.dtypes import F32, FLOATS, Array
+from onnxgrad.data import read_npz
 from onnxgrad.files import replacing
 from onnxgrad.model import Model, load
 from onnxgrad.ops import Tensor
@@ -18,16 +16,10 @@ from onnxgrad.runtime.profile import Profile
 from onnxgrad.train import Trainer
 from onnxgrad.train.objectives import Batch
 
-#: The extent that made-up data has on dynamic axes other than the first.
-MADE_UP_EXTENT = 64
-
 
 def profile(
     model_path: common.ModelPath,
-    data: Annotated[
-        Path | None,
-        typer.Argument(metavar="[DATA]", help=f"{common.DATA_HELP} By default, made up."),
-    ] = None,
+    data: common.OptionalData = None,
     inference: Annotated[bool, typer.Option(help="Profile a run, not a training step.")] = False,
     batch_size: int = 16,
     target: common.Target = None,
@@ -53,12 +45,12 @@ def profile(
     for output in filter(None, (trace, arena, plan, graph)):
         common.check_output(output, model_path, data)
     model = load(model_path, device, threads=threads, disable=disable or ())
-    arrays = _made_up(model, batch_size) if data is None else read_npz(data)
+    arrays = common.made_up(model, batch_size, extent=64) if data is None else read_npz(data)
     labelled = not inference and (target or not arrays.keys() <= model.network.inputs.keys())
     target = common.find_target(model, arrays, target) if labelled else None
     batch = common.select(model, arrays, target)
     if data is not None:
-        batch, _ = next(Examples(batch).batches(batch_size))
+        batch = common.first_batch(batch, batch_size)
     if inference:
         subject: Trainer | Function = model.runner()
     elif target is not None:
@@ -80,21 +72,6 @@ def profile(
     ):
         if path is not None:
             _write(path, text())
-
-
-def _made_up(model: Model, batch_size: int) -> dict[str, Array]:
-    """Noise for floats. Ones for the rest: a valid token id, and a mask that hides nothing."""
-    rng, arrays = np.random.default_rng(0), {}
-    for name, port in model.inputs.items():
-        axes = enumerate(port.shape or ())
-        shape = [
-            n if isinstance(n, int) else MADE_UP_EXTENT if axis else batch_size for axis, n in axes
-        ]
-        dtype = F32 if port.dtype is None else port.dtype
-        arrays[name] = np.asarray(
-            rng.normal(size=shape) if dtype in FLOATS else np.ones(shape), dtype
-        )
-    return arrays
 
 
 def _mean_square(model: Model, batch: Batch) -> Tensor:

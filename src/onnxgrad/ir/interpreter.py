@@ -18,10 +18,17 @@ def interpret(graph: Graph, arguments: Sequence[Array], float64: bool = False) -
         return array.astype(F64, copy=False) if float64 and array.dtype in FLOATS else array
 
     known: dict[Any, Any] = dict(zip(graph.inputs, map(tidy, arguments), strict=True))
+    uses = graph.uses.copy()
     with np.errstate(all="ignore"):
         for value in graph.nodes:
-            result = value.op.evaluate(*[known[x] for x in value.inputs])
+            result = (value.op.in_float64() if float64 else value.op).evaluate(
+                *[known[x] for x in value.inputs]
+            )
             known[value] = (
                 list(map(tidy, result)) if isinstance(value.op, MultiOp) else tidy(result)
             )
+            for operand in value.inputs:
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del known[operand]
     return [known[x] for x in graph.outputs]

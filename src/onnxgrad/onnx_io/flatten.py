@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -16,16 +17,18 @@ from onnx import (
     ModelProto,
     NodeProto,
     OperatorSetIdProto,
+    SparseTensorProto,
 )
 
-from onnxgrad.errors import ModelError, UnsupportedError
-from onnxgrad.names import listed
+from onnxgrad.errors import ModelError
 from onnxgrad.onnx_io import registry
 from onnxgrad.onnx_io.declarations import port_of
 from onnxgrad.onnx_io.network import Network, Node, Stored, Subgraph
 from onnxgrad.onnx_io.registry import canonical_domain
 
 MAX_NESTING = 64
+#: Holds the place of an op that is missing, so that the rest of the graph can be looked at.
+_LACKING = registry.Definition(lambda *inputs, **attributes: None, 0, (), (), host=False)
 _LEGACY_ATTRIBUTE = "consumed_inputs"
 
 
@@ -34,16 +37,9 @@ def flatten(model: ModelProto, stored: dict[int, Stored], network: Network) -> N
     flattener = _Flattener(model, stored, network)
     flattener.add_initializers(model.graph, lambda name: name)
     flattener.add_nodes(model.graph.node, _versions(model.opset_import), lambda name: name, {}, ())
-    if flattener.missing:
-        lines = [f"  {what}: {listed(nodes)}" for what, nodes in flattener.missing.items()]
-        raise UnsupportedError("\n".join(["the model needs ops that onnxgrad lacks:", *lines]))
+    network.blockers = dict(flattener.missing)
     network.nodes = _in_order(flattener.nodes, {*network.inputs, *network.constants})
-    made = {
-        *network.inputs,
-        *network.constants,
-        *(x for node in network.nodes for x in node.outputs),
-    }
-    if absent := next((name for name in network.outputs if name not in made), None):
+    if absent := next((name for name in network.outputs if name not in network.names), None):
         raise ModelError(f"nothing in the model makes its output {absent!r}")
 
 
@@ -84,7 +80,21 @@ class _Flattener:
         for tensor in graph.initializer:
             self.add_constant(rename(tensor.name), self.stored[id(tensor)]).is_initializer = True
         for sparse in graph.sparse_initializer:
-            self.missing["a sparse initializer"].append(sparse.values.name)
+            self.add_constant(rename(sparse.values.name), self._dense(sparse))
+
+    def _dense(self, sparse: SparseTensorProto) -> Stored:
+        """It is saved as it was read, so it is no weight."""
+        values, places = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(sparse.dims, values.dtype)
+        try:
+            dense.flat[
+                places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)
+            ] = values
+        except (IndexError, ValueError) as error:
+            raise ModelError(
+                f"the sparse tensor {sparse.values.name!r} is not valid: {error}"
+            ) from None
+        return Stored(dense, dense.dtype, is_buffer=True)
 
     def _subgraph(
         self,
@@ -174,8 +184,10 @@ class _Flattener:
                 self.add_constant(output, Stored(array, array.dtype, is_buffer=True))
             case [("value_string" | "value_strings", words)]:
                 self.add_constant(output, Stored(np.array(words, object), np.dtype(object)))
+            case [("sparse_value", sparse)]:
+                self.add_constant(output, self._dense(sparse))
             case _:
-                self.missing["Constant of a sparse tensor"].append(name)
+                raise ModelError(f"the Constant node {name!r} needs exactly one value")
 
     def _add_op(
         self,
@@ -191,7 +203,7 @@ class _Flattener:
         definition = registry.find(domain, node.op_type, opset)
         if definition is None:
             self.missing[f"{label} (opset {opset})"].append(name)
-            return
+            definition = _LACKING
         taken = definition.signature.parameters
         takes_any = any(x.kind is x.VAR_KEYWORD for x in taken.values())
         defaults = _defaults(domain, node.op_type, opset)
@@ -210,7 +222,9 @@ class _Flattener:
             definition.signature.bind(*inputs, **keywords)
         except TypeError as error:
             raise ModelError(f"{origin} has the wrong inputs or attributes: {error}") from None
-        self.nodes.append(Node(node.op_type, origin, definition, inputs, outputs, keywords))
+        self.nodes.append(
+            Node(node.op_type, origin, definition, inputs, outputs, keywords, _scope(node))
+        )
 
     def _inline(
         self,
@@ -235,6 +249,13 @@ class _Flattener:
         for inner, outer in zip(function.output, outputs, strict=False):
             copy = NodeProto(op_type="Identity")
             self._add_op(copy, callers[-1], 1, [rename(inner)], [outer], {})
+
+
+def _scope(node: NodeProto) -> str:
+    recorded = [x.value for x in node.metadata_props if x.key == "pkg.torch.onnx.name_scopes"]
+    if recorded and len(scopes := re.findall("'([^']*)'", recorded[0])) > 1:
+        return str(scopes[-2])
+    return ".".join(filter(None, node.name.split("/")[:-1]))
 
 
 def _trimmed(names: list[str]) -> list[str]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnxgrad.dtypes import Array, DType
 from onnxgrad.onnx_io.registry import Definition
@@ -48,6 +49,7 @@ class Stored:
     name: str = ""
     is_initializer: bool = False
     is_buffer: bool = False  #: The exporter says that it is no weight.
+    source: str = ""  #: The weight that the exporter says it was made from.
 
     @property
     def array(self) -> Array:
@@ -62,6 +64,7 @@ class Node:
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
+    scope: str = ""  #: The module that it was exported from, such as "encoder.layer.0.dense".
 
     @property
     def subgraphs(self) -> list[Subgraph]:
@@ -82,6 +85,10 @@ class Subgraph:
     outputs: list[str]
     results: list[Port]
     captures: list[str]
+
+
+#: For each tensor of a file, the nodes that take it, and as which input.
+Uses: TypeAlias = dict[Stored, list[tuple[Node, int]]]
 
 
 def every_node(nodes: list[Node]) -> Iterator[Node]:
@@ -106,9 +113,16 @@ class Network:
     outputs: dict[str, Port] = field(default_factory=dict)
 
     parameters: dict[str, Parameter] = field(default_factory=dict)
-    frozen: dict[str, str] = field(
-        default_factory=dict
-    )  #: Why each other float tensor is no weight.
+    #: Why each other float tensor is no weight.
+    frozen: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  #: Readable names for parameters.
+    blockers: dict[str, list[str]] = field(default_factory=dict)  #: What is lacking, and for whom.
+
+    @cached_property
+    def names(self) -> set[str]:
+        """Of the main graph's values, and of every stored tensor."""
+        made = (name for node in self.nodes for name in node.outputs if name)
+        return {*self.inputs, *self.constants, *made}
 
     @property
     def required(self) -> dict[str, Port]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,40 +13,56 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxgrad.dtypes import U8, DType, bits_of
-from onnxgrad.errors import ArgumentError, FileError, ModelError
+from onnxgrad.errors import ArgumentError, FileError, ModelError, UnsupportedError
 from onnxgrad.onnx_io import protos
 from onnxgrad.onnx_io.declarations import element_type, port_of
 from onnxgrad.onnx_io.flatten import flatten
 from onnxgrad.onnx_io.network import Network, Stored
 from onnxgrad.onnx_io.weights import find_weights
 
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _EXPORTED_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 
 
-def read_network(source: Any) -> Network:
+def read_network(source: Any, despite_blockers: bool = False) -> Network:
     """`source` is a path, the bytes of a file, or a `ModelProto`, which is left as it is."""
     network = Network(paths=[Path(source)] if isinstance(source, str | os.PathLike) else [])
-    _fill(network, _parse(source, network.paths))
+    _read(network, _parse(source, network.paths))
+    if network.blockers and not despite_blockers:
+        lines = [
+            f"  {what}: {', '.join(map(repr, nodes))}" for what, nodes in network.blockers.items()
+        ]
+        raise UnsupportedError("\n".join(["the model needs ops that onnxgrad lacks:", *lines]))
     find_weights(network)  # The parser's copy of the weights is gone before their own is made.
     return network
 
 
-def _fill(network: Network, model: ModelProto) -> None:
+def _read(network: Network, model: ModelProto) -> None:
     found = list(protos.tensors(model))
-    network.tensors = [_read_tensor(tensor, network.paths) for tensor in found]
-    stored = dict(zip(map(id, found), network.tensors, strict=True))
+    stored = {id(tensor): _read_tensor(tensor, network.paths) for tensor in found}
     for tensor in found:
         protos.clear_contents(tensor)
-    network.skeleton = model.SerializeToString()
+    link(network, model, stored)
 
+
+def link(network: Network, model: ModelProto, stored: dict[int, Stored]) -> None:
+    """Fill `network` from a skeleton, and the tensors by the ids of their emptied protos."""
     graph = model.graph
+    network.tensors = [stored[id(tensor)] for tensor in protos.tensors(model)]
+    network.skeleton = model.SerializeToString()
     network.inputs = {info.name: port_of(info) for info in graph.input}
     network.outputs = {info.name: port_of(info) for info in graph.output}
     flatten(model, stored, network)
-    for info in (*graph.input, *graph.value_info):
-        kinds = [entry.value for entry in info.metadata_props if entry.key == _EXPORTED_KIND]
-        if kinds and info.name in network.constants:
-            network.constants[info.name].is_buffer = kinds != ["PARAMETER"]
+    notes = {
+        x.name: {y.key: y.value for y in x.metadata_props}
+        for x in (*graph.input, *graph.value_info)
+    }
+    for name in notes.keys() & network.constants.keys():
+        origins = re.findall("'([^']*)'", notes[name].get(_FOLDED_FROM, ""))
+        kinds = {notes.get(x, {}).get(_EXPORTED_KIND) for x in (name, *origins)} - {None}
+        network.constants[name].is_buffer = bool(kinds) and "PARAMETER" not in kinds
+        readable = (x for x in origins if "." in x and x not in network.constants)
+        network.constants[name].source = next(readable, "")
 
 
 def _parse(source: Any, paths: list[Path]) -> ModelProto:

@@ -2,80 +2,105 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-
 import numpy as np
 
 from onnxgrad.dtypes import FLOATS, widened
-from onnxgrad.onnx_io.network import Network, Node, Statistic, Stored, every_node
+from onnxgrad.onnx_io.aliases import GENERATED, find_aliases
+from onnxgrad.onnx_io.network import Network, Node, Statistic, Stored, Uses, every_node
 from onnxgrad.ops import Parameter
 
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
-#: The names that exporters make up for the numbers in a model's source.
-_GENERATED = re.compile(r"val_\d+$|onnx::|/|_?const|scalar_tensor|.*Constant", re.IGNORECASE)
 #: No trained weight comes near what attention masks are filled with.
 _MASK_FILL = -1e4
 _STATISTICS = (3, 4)
 
-Use = tuple[Node, int]
 
-
-def find_weights(network: Network) -> None:
-    """Turn weights into `Parameter`s and running statistics into `Statistic`s."""
-    trained = set(network.outputs)
-    nodes = list(every_node(network.nodes))
-    for node in reversed(nodes):
-        if not trained.isdisjoint(node.outputs):
-            trained.update(name for graph in node.subgraphs for name in graph.outputs)
-            trained.update(
-                x for place, x in enumerate(node.inputs) if place not in node.definition.fixed
-            )
-    makers = {name: node.op_type for node in nodes for name in node.outputs}
+def find_uses(network: Network) -> Uses:
+    """Seen through Identity nodes, by which exporters give one tensor several names."""
     sources = dict(network.constants)
-    uses: dict[Stored, list[Use]] = {tensor: [] for tensor in sources.values()}
-    names: dict[Stored, list[str]] = defaultdict(list)
-    for name, tensor in sources.items():
-        names[tensor].append(name)
-    for node in nodes:
+    uses: Uses = {tensor: [] for tensor in sources.values()}
+    for node in every_node(network.nodes):
         for place, name in enumerate(node.inputs):
             if name in sources and node.op_type == "Identity":
                 sources.update(dict.fromkeys(node.outputs, sources[name]))
             elif name in sources:
                 uses[sources[name]].append((node, place))
+    return uses
+
+
+def find_weights(network: Network) -> None:
+    """Turn weights into `Parameter`s and running statistics into `Statistic`s."""
+    nodes, uses = list(every_node(network.nodes)), find_uses(network)
+    makers = {name: node.op_type for node in nodes for name in node.outputs}
+    waves = _position_waves(network, nodes)
+    reached, through_waves = (_reached(network, nodes, ends) for ends in (waves, set()))
     for tensor in (tensor for tensor in uses if tensor.dtype in FLOATS):
-        reached = not trained.isdisjoint(names[tensor])
-        reason = _why_frozen(tensor, uses[tensor], reached, makers)
-        master = tensor.array.astype(widened(tensor.dtype), copy=False)
-        if reason is None:
-            tensor.contents = network.parameters[tensor.name] = Parameter(master, tensor.name)
-            continue
-        network.frozen[tensor.name] = reason
-        if len(uses[tensor]) == 1 and _is_statistic(uses[tensor][0]):
-            tensor.contents = Statistic(master, tensor.name)
+        statistics = [
+            node.op_type == "BatchNormalization" and n in _STATISTICS for node, n in uses[tensor]
+        ]
+        reason: str | None
+        if statistics and all(statistics):
+            reason = "a running statistic"
+        elif tensor.array.ndim == 0:
+            reason = "a plain number"
+        elif tensor not in reached:
+            reason = (
+                "frequencies of positions" if tensor in through_waves else "no gradient reaches it"
+            )
+        else:
+            reason = _why_no_weight(
+                tensor, any(_is_in_layer(node, makers) for node, _ in uses[tensor])
+            )
+        kind = Parameter if reason is None else Statistic if statistics == [True] else None
+        if kind is not None and type(tensor.contents) is not kind:
+            tensor.contents = kind(
+                tensor.array.astype(widened(tensor.dtype), copy=False), tensor.name
+            )
+        if reason is not None:
+            network.frozen[tensor.name] = reason
+        elif isinstance(tensor.contents, Parameter):
+            network.parameters[tensor.name] = tensor.contents
+    network.aliases = find_aliases(network, uses)
 
 
-def _is_statistic(use: Use) -> bool:
-    return use[0].op_type == "BatchNormalization" and use[1] in _STATISTICS
+def _differentiable(node: Node) -> list[str]:
+    inside = [name for graph in node.subgraphs for name in graph.outputs]
+    return inside + [name for n, name in enumerate(node.inputs) if n not in node.definition.fixed]
 
 
-def _why_frozen(
-    tensor: Stored, uses: list[Use], reached: bool, makers: dict[str, str]
-) -> str | None:
+def _reached(network: Network, nodes: list[Node], ends: set[str]) -> set[Stored]:
+    """The tensors to which a gradient can flow from the outputs, if it stops at `ends`."""
+    names = set(network.outputs)
+    for node in reversed(nodes):
+        if any(name in names and name not in ends for name in node.outputs):
+            names.update(_differentiable(node))
+    return {tensor for name, tensor in network.constants.items() if name in names}
+
+
+def _position_waves(network: Network, nodes: list[Node]) -> set[str]:
+    """Sines and cosines of what owes nothing to activations: rotary and sinusoidal encodings."""
+    floats = {name for name, tensor in network.constants.items() if tensor.dtype in FLOATS}
+    active = {
+        name
+        for name, port in network.required.items()
+        if port.dtype in FLOATS or port.dtype is None
+    }
+    active.update(name for node in nodes for graph in node.subgraphs for name in graph.inputs)
+    for node in nodes:
+        is_embedding = node.op_type == "Gather" and node.inputs[0] in floats
+        if is_embedding or not active.isdisjoint(_differentiable(node)):
+            active.update(node.outputs)
+    return {y for node in nodes if node.op_type in ("Sin", "Cos") for y in node.outputs} - active
+
+
+def _why_no_weight(tensor: Stored, in_layer: bool) -> str | None:
     array = tensor.array
-    if uses and all(map(_is_statistic, uses)):
-        return "a running statistic"
-    if not reached:
-        return "a setting: no gradient reaches it"
-    if array.ndim == 0 or array.size == 0:
-        return "a plain number"
-    if tensor.is_buffer:
+    if tensor.is_buffer or array.size == 0:
         return "a constant of the exported program"
-    in_layer = any(_is_in_layer(node, makers) for node, _ in uses)
     if (
         array.size == 1
         and not in_layer
-        and (not tensor.is_initializer or _GENERATED.match(tensor.name))
+        and (not tensor.is_initializer or GENERATED.match(tensor.name))
     ):
         return "a plain number"
     if array.min() <= _MASK_FILL and np.isin(array, (0, 1, array.min())).all():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxgrad.codegen import Vec, formulas, select
-from onnxgrad.dtypes import ALL, BITS, BOOL, FLOATS, STORAGE, Array, DType
+from onnxgrad.dtypes import ALL, BITS, BOOL, F64, FLOATS, STORAGE, Array, DType
 from onnxgrad.errors import DTypeError, Error, RangeError
 from onnxgrad.ir import Extent, TensorType
 from onnxgrad.ops.base import Elementwise, Gradients
@@ -92,6 +92,9 @@ class Cast(Elementwise):
 
     def is_identity(self, x: TensorType) -> bool:
         return x.dtype == self.dtype
+
+    def in_float64(self) -> Cast:
+        return Cast(F64) if self.dtype in FLOATS else self
 
     def evaluate(self, x: Array) -> Array:
         return x.astype(self.dtype)

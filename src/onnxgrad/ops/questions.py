@@ -30,7 +30,7 @@ class DataDependent(TraceError):
         names = ", ".join(repr(x.op.name) for x in inputs if isinstance(x.op, Input) and x.op.name)
         super().__init__(
             f"a value that depends on {names or 'an argument'} is needed while the function is "
-            "traced; inside jit, vmap and scan only shapes and constants can decide a shape or a branch"
+            "traced; inside jit, vmap and scan, data cannot decide a shape or a branch"
         )
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.dtypes import Array
-from onnxgrad.ir import Graph, TensorType
-from onnxgrad.ops import Parameter, Tensor, context
+from onnxgrad.ir import Graph, TensorType, interpret
+from onnxgrad.ops import Call, Parameter, Tensor, context
 from onnxgrad.ops.questions import Question
 from onnxgrad.plan import Plan
 from onnxgrad.runtime.debug import make_executable
@@ -130,6 +130,25 @@ class Function:
         return profile(
             plan, ready.executable, [lambda: ready.run(call.arrays, call.key)] * (1 + calls)
         )
+
+    def interpreter(self, given: Mapping[str, Any]) -> Callable[[Mapping[Any, Array]], Any]:
+        """The same call through the NumPy meanings, in float64 and with no pass run.
+
+        It takes what to add to some arguments, by name, and to some parameters.
+        """
+        call = self._last_stage(given)
+        traced, _, bound, _ = self._compiled(call)
+        arrays = [*call.arrays, *[call.key] * len(traced.keys), *bound]
+        keys = [*call.names, *traced.keys, *traced.parameters, *traced.captured]
+        graph = Call(traced.graph).specialised([x.shape for x in arrays])
+
+        def run(nudges: Mapping[Any, Array]) -> Any:
+            moved = [
+                x + nudges[key] if key in nudges else x for key, x in zip(keys, arrays, strict=True)
+            ]
+            return tree.unflatten(traced.structure, interpret(graph, moved, float64=True))
+
+        return run
 
     def _last_stage(self, given: Mapping[str, Any]) -> _Call:
         """Run the stages that end in a question. All stages of a call draw the same random bits."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -14,8 +15,8 @@ from onnxgrad.dtypes import F32, F64, Array
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph
 from onnxgrad.model import Model
-from onnxgrad.names import matching
 from onnxgrad.onnx_io import feeds
+from onnxgrad.onnx_io.sharing import sharing_doubts
 from onnxgrad.ops import Parameter, Tensor, context
 from onnxgrad.optim import AdamW, Optimizer
 from onnxgrad.optim.base import check_range
@@ -65,10 +66,14 @@ class Trainer:
         limit = None if memory_limit is None else int(check_range("memory_limit", memory_limit))
         self.model = model
         self.optimizer = optimizer or AdamW()
-        chosen = set(model.parameters) if train is None else matching(train, model.parameters)
-        chosen -= matching(freeze or (), model.parameters)
+        chosen = set(model.parameters) if train is None else model.matching(train)
+        chosen -= model.matching(freeze or ())
         #: The model's parameters that are trained.
         self.parameters = {name: x for name, x in model.parameters.items() if name in chosen}
+        if doubts := [why for name, why in sharing_doubts(model.network).items() if name in chosen]:
+            more = f" ({len(doubts) - 1} more: see onnxgrad inspect)" * (len(doubts) > 1)
+            warnings.warn(doubts[0] + more, stacklevel=2)
+        self._network = model.network
         self._accumulate, self._epochs = accumulate, 0
         self._step = step = Step(
             make_objective(model, loss, objective),
@@ -92,6 +97,10 @@ class Trainer:
 
     def step(self, batch: Mapping[str, Any]) -> float:
         """Train on one batch, and give its loss. Every `accumulate`th call updates the weights."""
+        if self.model.network is not self._network:
+            raise ArgumentError(
+                "the model has been edited since this trainer was made: make a new one"
+            )
         self.optimizer.refresh()
         updates = (
             self._accumulate == 1 or (int(self._step.batches.storage) + 1) % self._accumulate == 0

@@ -55,7 +55,7 @@ def scan(
 def count_steps(
     step: Callable[[list[Tensor]], tuple[list[Tensor], Tensor]], initial: list[Tensor], most: Tensor
 ) -> Tensor:
-    """How often `state, go_on = step(state)` runs: until `go_on` is false, but at `most` so often."""
+    """How often `state, go_on = step(state)` runs: until `go_on` is false, or `most` times."""
     always = False
 
     def body(_: Tensor, count: Tensor, *state: Tensor) -> list[Tensor]:

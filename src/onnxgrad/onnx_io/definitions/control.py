@@ -50,7 +50,7 @@ def loop(
 def _rolled(
     limit: Tensor | None, condition: Tensor | None, initial: Sequence[Tensor], body: Body
 ) -> tuple[Tensor, ...]:
-    """A scan. If the body can end the loop, a first run with no results finds after how many steps."""
+    """A scan. If the body can end the loop, a first run only counts the steps."""
     keys = context.next_key()
 
     def step(state: list[Tensor], _: None = None) -> tuple[list[Tensor], list[Tensor], Tensor]:

@@ -1,0 +1,145 @@
+"""Real files, as exporters and publishers deliver them. `make zoo` runs this."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from networks import judge, weights_of
+from originals import ORIGINALS, exported, ids
+from support import normal
+
+import onnxgrad as og
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def cotangent_for(y):
+    return normal(*y.shape) / np.float32(y.size**0.5)
+
+
+def pytorch_gradients(original, model, feeds, dy):
+    """For each weight of the file that is one of the original's, as it is or transposed."""
+    found = {}
+    for parameter in original.parameters():
+        for turn in (np.asarray, np.transpose):
+            found.setdefault(turn(parameter.detach().numpy()).tobytes(), []).append(
+                (parameter, turn)
+            )
+    stored = {name: x.tobytes() for name, x in weights_of(model).items()}
+    wide = [torch.from_numpy(x.astype(float) if x.dtype.kind == "f" else x) for x in feeds.values()]
+    original.requires_grad_().double()(*wide).backward(torch.from_numpy(dy).double())
+    gradients = {}
+    for name, contents in stored.items():
+        matches = dict(found.get(contents, ()))
+        copies = [x for x in stored.values() if any(p in matches for p, _ in found.get(x, ()))]
+        if matches and len(copies) == 1 and all(x.grad is not None for x in matches):
+            total = sum(turn(x.grad.numpy()) for x, turn in matches.items())
+            gradients[name] = total.reshape(model.parameters[name].shape)
+    return gradients
+
+
+def assert_slopes_match_onnxruntime(path, model, feeds, dy, gradients, names):
+    """Finite differences in float32, along each gradient itself, where the slope is steepest."""
+    proto, output = onnx.load(path), next(iter(model.outputs))
+    for node in [x for x in proto.graph.node if x.op_type == "Constant" and x.output[0] in names]:
+        proto.graph.initializer.append(
+            onnx.numpy_helper.from_array(model.parameters[node.output[0]].numpy(), node.output[0])
+        )
+        proto.graph.node.remove(node)
+    for name in set(names) - {x.name for x in proto.graph.input}:
+        proto.graph.input.append(onnx.helper.make_tensor_value_info(name, 1, gradients[name].shape))
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    size = np.linalg.norm(session.run([output], feeds)[0] * dy)
+    for name in names:
+        weight, steepness = model.parameters[name].numpy(), np.linalg.norm(gradients[name])
+        errors = []
+        for share in (3e-2, 3e-3, 3e-4):  # Curvature spoils a long step, and rounding a short one.
+            step = np.float32(share * size / steepness**2) * gradients[name]
+            ahead, behind = (
+                session.run([output], feeds | {name: weight + x})[0] for x in (step, -step)
+            )
+            errors.append(abs(((ahead.astype(float) - behind) * dy).sum() / (2 * share * size) - 1))
+            if errors[-1] < 0.01:
+                break
+        assert min(errors) < 0.01, (name, errors)
+
+
+def assert_trains_and_saves(model, feeds, other_feeds, path):
+    name, y = next(iter(model.run(feeds).items()))
+    target = y + y.std() * normal(*y.shape[-1:]) / 4
+    trainer = og.Trainer(model, lambda t: og.mse(t[name], t["target"]), og.optim.AdamW(1e-6))
+    losses = [trainer.step(feeds | {"target": target}) for _ in range(4)]
+    assert losses[-1] < losses[0]
+    model.save(path)
+    assert relative_error(model.run(other_feeds)[name], judge(path, other_feeds)[name]) < 1e-3
+
+
+@pytest.mark.parametrize("exporter", ["script", "dynamo"])
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_exported(name, exporter, tmp_path):
+    path, feeds, original = (
+        exported(name, exporter),
+        ORIGINALS[name].feeds(2),
+        ORIGINALS[name].build(),
+    )
+    model = og.load(path)
+    y = model.run(feeds)["y"]
+    assert relative_error(y, judge(path, feeds)["y"]) < 1e-4
+
+    # Complete: folding a BatchNorm away, or dropping an unused token, loses under 1% of the weights.
+    count = sum(x.storage.size for x in model.parameters.values())
+    assert count >= 0.99 * sum(x.numel() for x in original.parameters())
+    dy = cotangent_for(y)
+    gradients, expected = model.vjp(feeds, {"y": dy}), pytorch_gradients(original, model, feeds, dy)
+    largest = max(map(np.linalg.norm, gradients.values()))
+    # In ResNet, a ReLU that float32 rounds to the other side of 0 moves every earlier gradient.
+    tolerance = 2e-2 if name == "resnet50" else 1e-3
+    for key, gradient in expected.items():
+        assert (
+            np.linalg.norm(gradients[key] - gradient)
+            < tolerance * np.linalg.norm(gradient) + 1e-6 * largest
+        ), key
+    assert_slopes_match_onnxruntime(
+        path, model, feeds, dy, gradients, [x for x in gradients if x not in expected]
+    )
+    assert_trains_and_saves(model, feeds, ORIGINALS[name].feeds(3), tmp_path / "tuned.onnx")
+
+
+def test_piper(tmp_path):
+    def speech(size, length):
+        """With no noise, so that onnxruntime's random numbers do not matter."""
+        lengths = np.arange(length, length - size, -1)
+        return {
+            "input": ids(size, length, 100),
+            "input_lengths": lengths,
+            "scales": np.array([0, 1, 0], "f4"),
+        }
+
+    path = hf_hub_download(
+        "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    )
+    model, feeds = og.load(path), speech(2, 9)
+    y = model.run(feeds)["output"]
+    assert relative_error(y, judge(path, feeds)["output"]) < 1e-3
+    dy = cotangent_for(y)
+    gradients = model.vjp(feeds, {"output": dy})
+    largest = max(map(np.linalg.norm, gradients.values()))
+    # A key's bias has no effect on attention. Everything else must have a gradient.
+    flat = [name for name, x in gradients.items() if np.linalg.norm(x) < 1e-6 * largest]
+    assert all(name.endswith("conv_k.bias") for name in flat)
+    # Durations are rounded up, so no gradient reaches the network that predicts them.
+    assert all(
+        "dp." in name or x != "no gradient reaches it" or "Constant" in name
+        for name, x in model.frozen.items()
+    )
+    assert_slopes_match_onnxruntime(
+        path, model, feeds, dy, gradients, [x for x in gradients if x not in flat]
+    )
+    assert_trains_and_saves(model, feeds, speech(3, 12), tmp_path / "tuned.onnx")
