@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import (
-    Graph,
     Input,
     MultiOp,
     Result,
@@ -26,6 +24,7 @@ from onnxgrad.ops import Composite, Constant, Scan, Tensor, TensorOp, Watch, con
 from onnxgrad.ops.base import Gradients
 from onnxgrad.passes import expand, recognise, simplify
 from onnxgrad.passes.patterns import number_of
+from onnxgrad.transforms.loop_gradients import keep_history, scan_vjp
 
 
 def backward(
@@ -68,7 +67,7 @@ def _prepare(outputs: list[Value], wrt: list[Value]) -> list[Value]:
             return Watch(tags[old])(*inputs) if old in tags else inputs[0]
         return old.with_inputs(inputs)
 
-    rules = [expand.inline_calls, *simplify.RULES, *recognise.RULES, _decompose, _keep_history]
+    rules = [expand.inline_calls, *simplify.RULES, *recognise.RULES, _decompose, keep_history]
     return replay(rewrite(simplify.drop_unused_results(rebuild(graph, retag)), rules), free)
 
 
@@ -119,65 +118,7 @@ def _several_vjp(node: Value, given: dict[int, Tensor], active: set[Value]) -> G
     ys = [Tensor(Result(*pair)(node)) for pair in enumerate(types)]
     inputs = [Tensor(x) for x in node.inputs]
     if isinstance(op, Scan):
-        return _scan_vjp(op, given, ys, inputs, [x in active for x in node.inputs])
+        return scan_vjp(op, given, ys, inputs, [x in active for x in node.inputs], _reverse)
     dys = [given[i] if i in given else ops.zeros_like(y) for i, y in enumerate(ys)]
     flows: Gradients = op.vjp(dys, ys, *inputs)
     return flows
-
-
-def _keep_history(value: Value) -> list[Value] | None:
-    """A scan's gradient needs what each step started from, so the scan stacks that too."""
-    if not isinstance(scan := value.op, Scan):
-        return None
-    body = scan.body
-    missing = [x for x in body.inputs[: scan.carried] if x not in body.outputs[scan.carried :]]
-    if not missing:
-        return None
-    longer = replace(scan, body=Graph(body.inputs, [*body.outputs, *missing]))
-    return longer.results(*value.inputs)[: len(body.outputs)]
-
-
-def _scan_vjp(
-    scan: Scan, given: dict[int, Tensor], ys: list[Tensor], inputs: list[Tensor], needed: list[bool]
-) -> Gradients:
-    """A scan the other way. It carries the state's gradient and the sums for the fixed inputs."""
-    body = scan.body
-    states, sequences, fixed = scan.parts(range(len(inputs)))
-    history = [ys[body.outputs.index(body.inputs[i], scan.carried)] for i in states]
-    states = [i for i in states if inputs[i].dtype in FLOATS]
-    sliced, summed = ([i for i in part if needed[i]] for part in (sequences, fixed))
-    stacked = [i for i in given if i >= scan.carried]
-
-    def placeholders(values: Sequence[Value], indices: Sequence[int]) -> list[Tensor]:
-        return [Tensor(Input(values[i].type)()) for i in indices]
-
-    d_states, totals = placeholders(body.inputs, states), placeholders(body.inputs, summed)
-    d_stacked = placeholders(body.outputs, stacked)
-    arguments = placeholders(body.inputs, range(len(inputs)))
-    outputs = replay(body, [x.value for x in arguments])
-    wrt = [*states, *summed, *sliced]
-    _, found = backward(
-        [Tensor(outputs[i]) for i in (*states, *stacked)],
-        [*d_states, *d_stacked],
-        [arguments[i] for i in wrt],
-    )
-    step = [
-        ops.zeros_like(arguments[i]) if g is None else g for i, g in zip(wrt, found, strict=True)
-    ]
-    for place, total in enumerate(totals, len(states)):
-        step[place] = total + step[place]
-    taken = [x.value for x in (*d_states, *totals, *d_stacked, *arguments)]
-    carried, slices = len(states) + len(summed), len(stacked) + scan.carried + scan.sequences
-    back = Scan(
-        Graph(taken, [y.value for y in step]), scan.length, carried, slices, not scan.reverse
-    )
-    initial = [given.get(i) if i in given else ops.zeros_like(inputs[i]) for i in states]
-    initial += [ops.zeros_like(inputs[i]) for i in summed]
-    operands: list[Any] = [
-        *initial,
-        *[given[i] for i in stacked],
-        *history,
-        *inputs[scan.carried :],
-    ]
-    flows = dict(zip(wrt, map(Tensor, back.results(*[x.value for x in operands])), strict=True))
-    return [flows.get(i) for i in range(len(inputs))]
