@@ -88,7 +88,7 @@ def causal_attention(batch, length):
         None,
         *[(batch, 2, length + 9, 8)] * 2,
     ]
-    return Case("Attention", inputs, HEADS | {"is_causal": 1}, 23)
+    return Case("Attention", inputs, HEADS | {"is_causal": 1}, 23, outputs=3)
 
 
 def padded_attention(batch, length):
