@@ -86,7 +86,7 @@ def causal_attention(batch, length):
         (batch, length, 32),
         *[(batch, length, 16)] * 2,
         None,
-        *[(batch, 2, length + 9, 8)] * 2,
+        *[(batch, 2, length + 10, 8)] * 2,
     ]
     return Case("Attention", inputs, HEADS | {"is_causal": 1}, 23, outputs=3)
 
