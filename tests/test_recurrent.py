@@ -131,3 +131,20 @@ def test_the_backward_loop_has_only_the_products_for_the_state():
 def test_a_scan_of_no_steps_gives_its_weights_no_gradient():
     h, xs, w = ARRAYS
     assert_close(compiled(gradient_of(gated), h, xs[:0], w)[2], np.zeros_like(w))
+
+
+@pytest.mark.parametrize(
+    ("cuts", "joined"),
+    [
+        ([(4, 7), (0, 1), (1, 4)], True),
+        ([(0, 3), (4, 7)], False),
+        ([(0, 4), (3, 7)], False),
+        ([(0, 3), (0, 4)], False),
+    ],
+    ids=["tiling", "gap", "overlap", "same start"],
+)
+def test_the_gradients_of_slices_are_joined_only_if_they_tile(cuts, joined):
+    gradient, x = og.grad(lambda x: sum(og.sin(x[:, a:b]).sum() for a, b in cuts)), normal(3, 7)
+    uses = sum((a <= np.arange(7)) & (np.arange(7) < b) for a, b in cuts)
+    assert_close(compiled(gradient, x), uses * np.cos(x))
+    assert ("Concat" in op_names(after_pass("simplify", gradient, x))) == joined

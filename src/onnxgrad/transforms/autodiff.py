@@ -9,19 +9,22 @@ from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import (
+    Extent,
     Input,
     MultiOp,
     Result,
     Value,
     close,
+    hint,
     located,
     rebuild,
     replay,
     rewrite,
+    same,
     topological,
 )
-from onnxgrad.ops import Composite, Constant, Scan, Tensor, TensorOp, Watch, context
-from onnxgrad.ops.base import Gradients
+from onnxgrad.ops import Add, Composite, Constant, Pad, Scan, Tensor, TensorOp, Watch, context
+from onnxgrad.ops.base import Gradients, replaced
 from onnxgrad.passes import expand, recognise, simplify
 from onnxgrad.passes.patterns import number_of
 from onnxgrad.transforms.loop_gradients import keep_history, scan_vjp
@@ -104,12 +107,38 @@ def _reverse(seeds: list[tuple[Value, Tensor]], wrt: list[Value]) -> list[Tensor
                 flows = _several_vjp(value, dys, active) if dys else ()
             elif value in gradients:
                 assert isinstance(value.op, TensorOp)
-                flows = value.op.vjp(gradients[value], *map(Tensor, (value, *value.inputs)))
+                dy = _joined(gradients[value])
+                flows = value.op.vjp(dy, *map(Tensor, (value, *value.inputs)))
             else:
                 continue
             for operand, gradient in zip(value.inputs, flows, strict=False):
                 accumulate(operand, gradient)
-    return [gradients.get(x) for x in wrt]
+    return [_joined(gradients[x]) if x in gradients else None for x in wrt]
+
+
+def _joined(total: Tensor) -> Tensor:
+    """A sum of padded pieces that tile it, as a split's gradients do, is their concatenation."""
+    terms, pieces = [total.value], []
+    for term in terms:
+        match term:
+            case Value(Add(), [rest, Value(Pad()) as last]):
+                terms += [rest, last]
+            case Value(Pad(_, starts, steps, 0), [piece]) if set(steps) == {1}:
+                pieces.append((starts, Tensor(piece)))
+            case _:
+                return total
+    for axis, extent in enumerate(total.shape):
+        pieces.sort(key=lambda pair: hint(pair[0][axis]))
+        end: Extent = 0
+        for starts, part in pieces:
+            others = replaced(part.shape, axis), replaced(total.shape, axis)
+            if not same(starts[axis], end) or not same(*others):
+                break
+            end += part.shape[axis]
+        else:
+            if same(end, extent):
+                return ops.concatenate([part for _, part in pieces], axis)
+    return total
 
 
 def _several_vjp(node: Value, given: dict[int, Tensor], active: set[Value]) -> Gradients:

@@ -13,7 +13,7 @@ from itertools import compress
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS
 from onnxgrad.ir import Graph, Input, Value, close, replay, rule, topological
-from onnxgrad.ops import Add, Dot, Pad, Scan, Tensor, View
+from onnxgrad.ops import Add, Concat, Dot, Pad, Scan, Tensor, View
 from onnxgrad.ops.base import Gradients
 
 #: From values with their cotangents, to the gradient of each of some inputs.
@@ -28,6 +28,18 @@ def _depending_on(sources: Iterable[Value], nodes: Iterable[Value]) -> set[Value
     return found
 
 
+def _products(body: Graph) -> list[Value]:
+    """Each product, after whatever is only added to it. Outer products are cheap to repeat."""
+    found: dict[Value, None] = {}
+    for value in body.nodes:
+        if isinstance(value.op, Dot) and value.op.summed:
+            found[value] = None
+        elif isinstance(value.op, Add):
+            for x in [x for x in value.inputs if x in found and body.uses[x] == 1]:
+                found[value] = found.pop(x)
+    return list(found)
+
+
 @rule(Scan)
 def keep_history(value: Value) -> list[Value] | None:
     """Stack what each step started from, and its products. Unread ones are dropped later."""
@@ -36,8 +48,7 @@ def keep_history(value: Value) -> list[Value] | None:
     body = scan.body
     states, sequences, _ = scan.parts(body.inputs)
     varying = _depending_on(states + sequences, body.nodes)
-    # An outer product is as cheap to compute as to read.
-    products = [x for x in body.nodes if isinstance(x.op, Dot) and x.op.summed and x in varying]
+    products = [x for x in _products(body) if x in varying]
     missing = [x for x in states + products if x not in body.outputs[scan.carried :]]
     if not missing:
         return None
@@ -47,7 +58,8 @@ def keep_history(value: Value) -> list[Value] | None:
 
 def _is_additive(value: Value) -> bool:
     """Whether summing it over the steps is the same as applying its op to its operands' sums."""
-    return isinstance(value.op, Add | View) or (isinstance(value.op, Pad) and value.op.fill == 0)
+    op = value.op
+    return op.fill == 0 if isinstance(op, Pad) else isinstance(op, Add | Concat | View)
 
 
 def _split_sums(
