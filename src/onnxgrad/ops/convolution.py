@@ -9,15 +9,14 @@ from typing import Any
 
 from onnxgrad import dtypes
 from onnxgrad.errors import ShapeError
-from onnxgrad.ir import TensorType, hint
+from onnxgrad.ir import Shape, TensorType, hint
 from onnxgrad.ops.base import Composite, Gradients
-from onnxgrad.ops.joining import pad
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor, ones
 from onnxgrad.ops.products import Dot, contract
 from onnxgrad.ops.promotion import promote
 from onnxgrad.ops.views import flip, moveaxis, swapaxes
-from onnxgrad.ops.windows import Fold, Window, make_windows, padded, sliding, view_of
+from onnxgrad.ops.windows import Window, folded, make_windows, sliding
 
 _MANY_FILTERS = 256
 
@@ -43,39 +42,54 @@ class Conv(Composite):
         group = ["g"] * (w.shape[-2] != 1)
         return ["n", *pairs, *group, "c"], [*taps, "c", *group, "f"], ["n", *places, *group, "f"]
 
-    def _factors(self, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-        patches = _grouped(sliding(x, self.windows), w)
-        return patches, w.squeeze(-2) if w.shape[-2] == 1 else w
+    def _patches(self, x: Tensor, w: Tensor) -> Tensor:
+        return _grouped(sliding(x, self.windows), w)
 
     def decompose(self, x: Tensor, w: Tensor) -> Tensor:
-        y = Dot.labelled(*self._labels(w)).apply(*self._factors(x, w))
+        y = Dot.labelled(*self._labels(w)).apply(self._patches(x, w), _filters(w))
         return y.reshape(self.infer(x.type, w.type).shape)
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Gradients:
         patches, weights, result = self._labels(w)
-        (seen, filters), grouped = self._factors(x, w), _grouped(dy, w)
         # Filters outermost is nearly how files store them, so the copy to that layout stays in the
         # cache. With few filters that copy is small, and packing the patches would cost more.
         first = len(self.windows) + 1 if hint(w.shape[-1]) >= _MANY_FILTERS else 0
         order = weights[first:] + weights[:first]
-        dw = contract(seen, patches, grouped, result, order)
+        dw = contract(self._patches(x, w), patches, _grouped(dy, w), result, order)
         dw = dw.transpose([order.index(label) for label in weights]).reshape(w.shape)
+        return self.transposed(dy, w, x.shape), dw
+
+    def transposed(self, y: Tensor, w: Tensor, shape: Shape) -> Tensor:
+        """The transpose of this map from an x of `shape` to y."""
         if all(window.stride == 1 for window in self.windows):
             # A convolution again, which spares the tensor of all patches.
             back = tuple(
                 Window(v.size, 1, v.dilation, v.span - 1 - v.before, v.span - 1 - v.after)
                 for v in self.windows
             )
-            return Conv(back).apply(dy, swapaxes(flip(w, range(len(back))), -1, -3)), dw
-        spread = contract(grouped, result, filters, weights, patches)
-        fold = Fold(view_of(self.windows), padded(x, self.windows).shape)
-        folded = fold.apply(spread.reshape(fold.view.shape(fold.shape)))
-        return pad(folded, [(0, 0), *[(-v.before, -v.after) for v in self.windows], (0, 0)]), dw
+            return Conv(back).apply(y, swapaxes(flip(w, range(len(back))), -1, -3))
+        patches, weights, result = self._labels(w)
+        spread = contract(_grouped(y, w), result, _filters(w), weights, patches)
+        return folded(spread, self.windows, shape)
+
+
+def _filters(w: Tensor) -> Tensor:
+    return w.squeeze(-2) if w.shape[-2] == 1 else w
 
 
 def _grouped(x: Tensor, w: Tensor) -> Tensor:
     groups = w.shape[-2]
-    return x if groups == 1 else x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+    return x if groups == 1 else x.reshape(*x.shape[:-1], groups, int(x.shape[-1]) // groups)
+
+
+def filters_last(x: Tensor, weight: Tensor, groups: int) -> Tensor:
+    """[filters, channels / groups, window...] in the order that `Conv` takes."""
+    if weight.ndim != x.ndim or x.ndim < 3 or groups < 1 or weight.shape[0] % groups:
+        raise ShapeError(f"{weight.type} in {groups} groups are not filters for {x.type}")
+    # Pinned, since they decide the kernel: a depthwise convolution is no matrix product.
+    filters, *rest = map(int, weight.shape)
+    grouped = weight.reshape(groups, filters // groups, *rest)
+    return grouped.transpose(*range(3, grouped.ndim), 2, 0, 1)
 
 
 def conv(
@@ -92,12 +106,36 @@ def conv(
     Options are one number or one for each spatial axis. An axis's padding may be (before, after).
     """
     x, weight = promote(as_tensor(x), as_tensor(weight))
-    if weight.ndim != x.ndim or x.ndim < 3 or groups < 1 or weight.shape[0] % groups:
-        raise ShapeError(f"{weight.type} in {groups} groups are not filters for {x.type}")
+    filters = filters_last(x, weight, groups)
     windows = make_windows(x, weight.shape[2:], stride, padding, dilation)
-    grouped = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
-    filters = grouped.transpose(*range(3, grouped.ndim), 2, 0, 1)
     y = Conv(tuple(windows)).apply(moveaxis(x, 1, -1), filters)
+    return moveaxis(y if bias is None else y + bias, -1, 1)
+
+
+def conv_transpose(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The transpose of `conv` with the same weight and options.
+
+    So weight is [channels, filters / groups, window...]. Padding crops the result, and negative
+    padding extends it.
+    """
+    x, weight = promote(as_tensor(x), as_tensor(weight))
+    filters = filters_last(x, weight, groups)
+    if x.shape[1] != weight.shape[0]:
+        raise ShapeError(f"the filters take {weight.shape[0]} channels, not {x.shape[1]}")
+    windows = make_windows(x, weight.shape[2:], stride, padding, dilation)
+    extents = list(map(Window.covered, windows, x.shape[2:]))
+    if any(extent < 1 for extent in extents):
+        raise ShapeError(f"the padding {padding} leaves nothing of the result")
+    shape = (x.shape[0], *extents, groups * weight.shape[1])
+    y = Conv(tuple(windows)).transposed(moveaxis(x, 1, -1), filters, shape)
     return moveaxis(y if bias is None else y + bias, -1, 1)
 
 

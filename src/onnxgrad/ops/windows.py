@@ -42,6 +42,10 @@ class Window:
             raise ShapeError(f"a window of {self.span} does not fit an axis of {hint(padded)}")
         return (padded - self.span) // self.stride + 1
 
+    def covered(self, count: Extent) -> Extent:
+        """The shortest axis on which `count` windows fit."""
+        return (count - 1) * self.stride + self.span - self.before - self.after
+
 
 @dataclass(frozen=True)
 class Windows(View):
@@ -124,6 +128,14 @@ def view_of(windows: Sequence[Window]) -> Windows:
 def sliding(x: Tensor, windows: Sequence[Window], fill: float = 0) -> Tensor:
     """[batch, y, x, channels] as [batch, window y, y in it, window x, x in it, channels]."""
     return view_of(windows).apply(padded(x, windows, fill))
+
+
+def folded(patches: Tensor, windows: Sequence[Window], shape: Shape) -> Tensor:
+    """The transpose of `sliding` over a tensor of `shape`: overlapping elements add up."""
+    extents = [n + w.before + w.after for n, w in zip(shape[1:-1], windows, strict=True)]
+    fold = Fold(view_of(windows), (shape[0], *extents, shape[-1]))
+    total = fold.apply(patches.reshape(fold.view.shape(fold.shape)))
+    return pad(total, [(0, 0), *[(-w.before, -w.after) for w in windows], (0, 0)])
 
 
 def make_windows(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any) -> list[Window]:
