@@ -11,6 +11,14 @@ import numpy as np
 
 import onnxgrad as og
 from onnxgrad import ops
+from onnxgrad.onnx_io.definitions.cumulative import accumulate
+from onnxgrad.ops import transcendental
+from onnxgrad.ops.determinant import det
+from onnxgrad.ops.einsum import einsum
+from onnxgrad.ops.fourier import fft, inverse_fft
+from onnxgrad.ops.likelihood import precise_log_softmax
+from onnxgrad.ops.scattering import scatter
+from onnxgrad.ops.sorting import top_k
 
 ROWS = np.array([[3, 0], [-1, 3], [2, 2]])
 ALONG = np.array([[2, 0, 1, 1, 0], [1, 1, 1, 2, 0]])
@@ -87,6 +95,25 @@ def swapping_loop(a, b):
     return firsts + a - b
 
 
+def elementary(name, reference, into_domain=lambda x: x):
+    function = getattr(transcendental, name)
+    return Case(name, lambda x: function(into_domain(x)), TAIL, lambda x: reference(into_domain(x)))
+
+
+def np_spectrum(x):
+    spectrum = np.fft.rfft(x[..., 0], 9)
+    return np.stack([spectrum.real, spectrum.imag], -1)
+
+
+def scattered(reduction):
+    """Its values are checked against onnxruntime."""
+
+    def write(x, updates):
+        return scatter(x, og.tensor(ALONG), updates, 1, reduction)
+
+    return Case(f"scatter {reduction}", write, [(2, 4), (2, 5)])
+
+
 np_erf = np.vectorize(math.erf)
 TAIL = [(3, 37)]  # Leaves a vector tail on every target.
 
@@ -108,6 +135,14 @@ CASES = [
         TAIL * 2,
         lambda a, b: np.where((a > b) & (b > 0), a, b * 2),
     ),
+    *[elementary(name, getattr(np, name)) for name in ("expm1", "sinh", "cosh")],
+    *[elementary(f"a{name}", getattr(np, f"arc{name}")) for name in ("tan", "sinh")],
+    *[
+        elementary(f"a{name}", getattr(np, f"arc{name}"), lambda x: x / 5)
+        for name in ("sin", "cos", "tanh")
+    ],
+    elementary("tan", np.tan, lambda x: x / 4),
+    elementary("acosh", np.arccosh, lambda x: x * x + 1.5),
     Case("erf", lambda x: og.erf(x * 2), TAIL, lambda x: np_erf(x * 2)),
     Case("sigmoid", og.sigmoid, TAIL, lambda x: 1 / (1 + np.exp(-x))),
     Case("relu", og.relu, TAIL, lambda x: np.maximum(x, 0)),
@@ -173,6 +208,12 @@ CASES = [
         "softmax of columns", partial(og.softmax, axis=1), [(2, 5, 19)], partial(np_softmax, axis=1)
     ),
     Case("log_softmax", og.log_softmax, [(3, 70)], lambda x: np.log(np_softmax(x))),
+    Case(
+        "precise log_softmax",
+        partial(precise_log_softmax, axis=-1),
+        [(3, 70)],
+        lambda x: np.log(np_softmax(x)),
+    ),
     Case("layer_norm", og.layer_norm, [(2, 3, 70), (70,), (70,)], np_layer_norm),
     Case(
         "rms_norm",
@@ -194,6 +235,18 @@ CASES = [
         [(2, 3, 5)],
         lambda x: -np.take_along_axis(np.log(np_softmax(x, 1)), ALONG[:, None], 1).mean(),
     ),
+    Case("det", det, [(2, 3, 3)], np.linalg.det),
+    Case(
+        "einsum",
+        partial(einsum, "iij,kj,k"),
+        [(3, 3, 4), (5, 4), (5,)],
+        partial(np.einsum, "iij,kj,k"),
+    ),
+    Case("fft", partial(fft, length=9, onesided=True), [(2, 7, 1)], np_spectrum),
+    Case("fft and back", lambda x: inverse_fft(fft(x, 6), 6), [(2, 6, 2)], lambda x: x),
+    Case("top_k", lambda x: top_k(x, 4)[0], TAIL, lambda x: -np.sort(-x)[:, :4]),
+    Case("cumsum", partial(accumulate, ops.add, 0, axis=1), [(2, 70)], partial(np.cumsum, axis=1)),
+    *map(scattered, ("none", "add", "mul", "max", "mean")),
     Case("mse", og.mse, TAIL * 2, lambda a, b: ((a - b) ** 2).mean()),
     *[
         like_numpy("matmul", shapes)

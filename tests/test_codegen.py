@@ -12,8 +12,10 @@ from support import TARGETS, assert_close, compiled
 import onnxgrad as og
 from onnxgrad.codegen import disk_cache
 from onnxgrad.dtypes import BF16, F16, F32, F64
+from onnxgrad.ops import transcendental
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 88.7, -103, 100, -100]
+EXTREME = [89.2, -89.2, 709.7, 710.3, 1 - 2**-24, 1 + 2**-23, 3e38, -3e38, 1e9, 1e-30]
 FORMULAS = {
     "exp": np.exp,
     "log": np.log,
@@ -21,6 +23,16 @@ FORMULAS = {
     "tanh": np.tanh,
     "sin": np.sin,
     "cos": np.cos,
+    "expm1": np.expm1,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
     "erf": np.vectorize(lambda x: math.erf(x)),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
@@ -31,15 +43,17 @@ FORMULAS = {
 @pytest.mark.parametrize("target", TARGETS)
 def test_formulas_are_within_a_few_units_in_the_last_place(name, dtype, target):
     rng = np.random.default_rng(0)
-    x = np.concatenate([SPECIAL, rng.normal(size=5000) * 10 ** rng.uniform(-6, 2.5, 5000)]).astype(
+    special = SPECIAL if name in ("sin", "cos", "tan") else SPECIAL + EXTREME
+    x = np.concatenate([special, rng.normal(size=5000) * 10 ** rng.uniform(-6, 2.5, 5000)]).astype(
         dtype
     )
     with np.errstate(all="ignore"):
         expected = FORMULAS[name](x.astype(F64)).astype(dtype)
     limits = np.finfo(dtype)
     floor = limits.eps if name in ("sin", "cos") else 2 * limits.tiny
+    function = getattr(og if name == "sigmoid" else transcendental, name)
     np.testing.assert_allclose(
-        compiled(getattr(og, name), x, target=target), expected, 4 * limits.eps, floor
+        compiled(function, x, target=target), expected, 4 * limits.eps, floor
     )
 
 

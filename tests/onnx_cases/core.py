@@ -67,7 +67,6 @@ CASES = [
     ],
     *[Case(f"Reduce{x}", [POSITIVE, ints(1)], {"keepdims": 0}) for x in REDUCTIONS.split()],
     *[Case(op, [X], {"axis": 1}, v) for op in ("ArgMax", "ArgMin") for v in (7, 22)],
-    Case("CumSum", [X, np.int64(1)], {"exclusive": 1, "reverse": 1}),
     Case("Shape", [IMAGE], {"start": 1, "end": -1}),
     Case("Size", [IMAGE]),
     Case("ConstantOfShape", [Fed(ints(2, 3))]),

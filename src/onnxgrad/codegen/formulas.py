@@ -16,6 +16,7 @@ class _Format:
     exp_terms: int
     log_terms: int
     sin_terms: int
+    atan_terms: int
     erf_near: tuple[float, ...]  #: erf(x) / x in x**2, below 1. Both fits: tools/fit_erf.py.
     erf_far: tuple[float, ...]  #: log(erfc(x)) in x - 1, from 1 to `erf_limit`.
     erf_limit: float
@@ -24,7 +25,7 @@ class _Format:
 # fmt: off
 _FORMATS = {
     F32: _Format(
-        I32, 23, 127, exp_terms=7, log_terms=5, sin_terms=6, erf_limit=4,
+        I32, 23, 127, exp_terms=7, log_terms=5, sin_terms=6, atan_terms=9, erf_limit=4,
         erf_near=(
             1.1283791658815026, -0.3761262690358044, 0.11283597463488053, -0.026854328796067244,
             0.005189311942686617, -0.0008018854992786387, 7.882497110086663e-05,
@@ -35,7 +36,7 @@ _FORMATS = {
         ),
     ),
     F64: _Format(
-        I64, 52, 1023, exp_terms=13, log_terms=11, sin_terms=11, erf_limit=6,
+        I64, 52, 1023, exp_terms=13, log_terms=11, sin_terms=11, atan_terms=20, erf_limit=6,
         erf_near=(
             1.1283791670955126, -0.37612638903183543, 0.1128379167094513, -0.026866170643256995,
             0.005223977607269946, -0.0008548325982543225, 0.00012055295112667001,
@@ -110,6 +111,27 @@ def exp_of_nonpositive(x: Vec) -> Vec:
     return q.fma(scale, scale)
 
 
+def expm1(x: Vec) -> Vec:
+    n, q = _split_exponential(x.at_most((_FORMATS[x.dtype].bias + 2) * math.log(2)).at_least(-50.0))
+    # 2**n * (1 + q) - 1, with a part of 2**n factored out, since the whole may overflow.
+    half = n >> 1
+    scale = _power_of_two(half, x.dtype)
+    inner = q.fma(scale, scale - _power_of_two(half - n, x.dtype))
+    return (inner * _power_of_two(n - half, x.dtype)).with_sign_of(x)
+
+
+def sinh(x: Vec) -> Vec:
+    # From exp(x / 2), because exp(x) overflows before sinh does.
+    excess = expm1((abs(x) * 0.5).at_most(_FORMATS[x.dtype].bias / 2))
+    root = excess + 1.0
+    return ((excess + excess / root) * 0.5 * (root + 1.0 / root)).with_sign_of(x)
+
+
+def cosh(x: Vec) -> Vec:
+    root = exp(abs(x) * 0.5)
+    return (root * 0.5).fma(root, 0.5 / (root * root))
+
+
 def sigmoid(x: Vec) -> Vec:
     small = exp_of_nonpositive(-abs(x))
     return select(x >= 0, 1.0, small) / (small + 1.0)
@@ -152,6 +174,28 @@ def log1p(x: Vec) -> Vec:
     return select(rounded.equals(1.0) | x.equals(math.inf), x, corrected)
 
 
+def _log1p_or_log_of_twice(excess: Vec, x: Vec) -> Vec:
+    """log1p(excess); but for a huge x, where that is log(2x), the excess may have overflowed."""
+    huge = x > 2.0**28
+    return log1p(select(huge, x - 1.0, excess)) + select(huge, math.log(2), x.like(0))
+
+
+def asinh(x: Vec) -> Vec:
+    size, square = abs(x), x * x
+    excess = size + square / ((square + 1.0).sqrt() + 1.0)
+    return _log1p_or_log_of_twice(excess, size).with_sign_of(x)
+
+
+def acosh(x: Vec) -> Vec:
+    above = x - 1.0
+    return _log1p_or_log_of_twice(above + above.sqrt() * (x + 1.0).sqrt(), x)
+
+
+def atanh(x: Vec) -> Vec:
+    size = abs(x)
+    return (log1p((size + size) / (1.0 - size)) * 0.5).with_sign_of(x)
+
+
 def power(x: Vec, y: Vec) -> Vec:
     size, exponent = abs(x).to(F64), y.to(F64)  # log's error is multiplied by y.
     magnitude = exp(log(size) * exponent).to(x.dtype)
@@ -173,6 +217,29 @@ def sine(x: Vec, quarter_turns: int = 0) -> Vec:
     terms = range(_FORMATS[x.dtype].sin_terms + 1)
     value = rest * polynomial(rest * rest, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
     return select((half_turns * 0.5).floor().equals(half_turns * 0.5), value, -value)
+
+
+def _angle(rise: Vec, run: Vec) -> Vec:
+    """atan(rise / run) of two that are not negative, from the nearest multiple of pi / 4."""
+    slope = math.tan(math.pi / 8)
+    flat, steep = rise < run * slope, run < rise * slope
+    top = select(flat, rise, select(steep, -run, rise - run))
+    rest = top / select(flat, run, select(steep, rise, rise + run))
+    series = [(-1) ** k / (2 * k + 1) for k in range(_FORMATS[rise.dtype].atan_terms)]
+    nearest = select(flat, 0.0, select(steep, math.pi / 2, rise.like(math.pi / 4)))
+    return rest.fma(polynomial(rest * rest, series), nearest)
+
+
+def atan(x: Vec) -> Vec:
+    return _angle(abs(x), x.like(1)).with_sign_of(x)
+
+
+def asin(x: Vec) -> Vec:
+    return _angle(abs(x), ((1.0 - x) * (x + 1.0)).sqrt()).with_sign_of(x)
+
+
+def acos(x: Vec) -> Vec:
+    return _angle((1.0 - x).sqrt(), (x + 1.0).sqrt()) * 2.0
 
 
 def convert(x: Vec, dtype: DType) -> Vec:

@@ -9,12 +9,14 @@ import numpy as np
 
 from onnxgrad.codegen import Vec, select
 from onnxgrad.codegen.vector import EvenRamp
-from onnxgrad.dtypes import BOOL, U32, U64, Array, DType
+from onnxgrad.dtypes import BF16, BOOL, U32, U64, Array, DType, widened
 from onnxgrad.ir import Shape
 from onnxgrad.ops.base import Elementwise
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import arange, literal
 from onnxgrad.ops.promotion import broadcast
+from onnxgrad.ops.shifts import shift_right
+from onnxgrad.ops.transcendental import cos, log, sqrt
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
@@ -93,3 +95,16 @@ def keep_mask(key: Tensor, shape: Shape, ratio: float) -> Tensor:
     index = arange(math.prod(shape)).reshape(shape)
     threshold = literal(min(round(ratio * 2**32), 2**32 - 1), U32)
     return Keep().apply(*broadcast(key, index, threshold))
+
+
+def uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """In [0, 1), with as many random bits as `dtype` holds exactly: so none rounds up to 1."""
+    digits = 8 if dtype == BF16 else np.finfo(dtype).nmant + 1
+    bits = shift_right(fold_in(key, arange(math.prod(shape)).reshape(shape)), 64 - digits)
+    return (bits.astype(widened(dtype)) * 2.0**-digits).astype(dtype)
+
+
+def normal(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """Standard normal, by Box and Muller's transform."""
+    u, v = (uniform(fold_in(key, literal(n, U64)), shape, widened(dtype)) for n in range(2))
+    return (sqrt(-2 * log(1 - u)) * cos(math.tau * v)).astype(dtype)

@@ -7,30 +7,42 @@ from typing import Any
 
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS
+from onnxgrad.onnx_io.definitions.operands import choice
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.onnx_io.values import Strings, shared_ids
-from onnxgrad.ops import Tensor
+from onnxgrad.ops import Tensor, shifts, transcendental
 
 #: Before opset 7, binary ops broadcast by rules of their own.
 NUMPY_BROADCASTING = 7
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.absolute,
+    "Acos": transcendental.acos,
+    "Acosh": transcendental.acosh,
+    "Asin": transcendental.asin,
+    "Asinh": transcendental.asinh,
+    "Atan": transcendental.atan,
+    "Atanh": transcendental.atanh,
     "BitwiseNot": ops.invert,
     "Cos": ops.cos,
+    "Cosh": transcendental.cosh,
     "Erf": lambda x: ops.erf(x).astype(x.dtype),
     "Exp": ops.exp,
+    "Expm1": transcendental.expm1,
     "HardSwish": lambda x: x * ops.clip(x / 6 + 0.5, 0, 1),
     "Log": ops.log,
+    "Log1p": ops.log1p,
     "Mish": lambda x: x * ops.tanh(ops.softplus(x)),
     "Neg": ops.negative,
     "Reciprocal": lambda x: 1 / x,
     "Relu": ops.relu,
     "Sigmoid": ops.sigmoid,
     "Sin": ops.sin,
+    "Sinh": transcendental.sinh,
     "Softplus": ops.softplus,
     "Softsign": lambda x: x / (1 + abs(x)),
     "Sqrt": ops.sqrt,
+    "Tan": transcendental.tan,
     "Tanh": ops.tanh,
 }
 _STEPS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -109,6 +121,12 @@ def mod(a: Tensor, b: Tensor, fmod: int) -> Tensor:
     return ops.fmod(a, b) if fmod else ops.mod(a, b)
 
 
+@onnx_op("BitShift", 11, fixed=ALL_INPUTS)
+def bit_shift(x: Tensor, count: Tensor, direction: str) -> Tensor:
+    left = choice("direction", direction, "LEFT", "RIGHT") == "LEFT"
+    return shifts.shift_left(x, count) if left else shifts.shift_right(x, count)
+
+
 @onnx_op("Clip", fixed=[1, 2])
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return ops.clip(x, min, max)
@@ -142,7 +160,7 @@ def thresholded_relu(x: Tensor, alpha: float) -> Tensor:
 @onnx_op("Elu")
 def elu(x: Tensor, alpha: float) -> Tensor:
     # The inner choice keeps exp finite on the side that is not taken, and so its gradient too.
-    return ops.where(x > 0, x, alpha * (ops.exp(ops.where(x > 0, 0, x)) - 1))
+    return ops.where(x > 0, x, alpha * transcendental.expm1(ops.where(x > 0, 0, x)))
 
 
 @onnx_op("Selu")
@@ -152,7 +170,7 @@ def selu(x: Tensor, alpha: float, gamma: float) -> Tensor:
 
 @onnx_op("Celu", 12)
 def celu(x: Tensor, alpha: float) -> Tensor:
-    return ops.where(x > 0, x, alpha * (ops.exp(ops.where(x > 0, 0, x) / alpha) - 1))
+    return ops.where(x > 0, x, alpha * transcendental.expm1(ops.where(x > 0, 0, x) / alpha))
 
 
 @onnx_op("HardSigmoid")

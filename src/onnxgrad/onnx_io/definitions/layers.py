@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxgrad import ops
-from onnxgrad.errors import ArgumentError, UnsupportedError
+from onnxgrad.dtypes import widened
+from onnxgrad.errors import ArgumentError, ShapeError, UnsupportedError
 from onnxgrad.onnx_io.definitions.operands import number
+from onnxgrad.onnx_io.definitions.reductions import root
 from onnxgrad.onnx_io.network import Statistic
-from onnxgrad.onnx_io.registry import onnx_op
+from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.ops import Tensor, canonical_axis, context
+from onnxgrad.ops.likelihood import precise_log_softmax
 
 onnx_op("MatMul")(ops.matmul)
 
@@ -25,7 +28,7 @@ def gemm(
     transA: int,
     transB: int,
 ) -> Tensor:
-    y = (a.transpose(1, 0) if transA else a) @ (b.transpose(1, 0) if transB else b)
+    y = (a.swapaxes(-1, -2) if transA and a.ndim > 1 else a) @ (b.transpose(1, 0) if transB else b)
     result = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
         result += ops.broadcast_to(c if beta == 1 else c * beta, y.shape)
@@ -42,7 +45,48 @@ def _register_softmax(name: str, function: Callable[[Tensor, Any], Tensor]) -> N
 
 
 _register_softmax("Softmax", ops.softmax)
-_register_softmax("LogSoftmax", ops.log_softmax)
+_register_softmax("LogSoftmax", precise_log_softmax)
+
+
+@onnx_op("Hardmax", 13, fixed=ALL_INPUTS)
+def hardmax(x: Tensor, axis: int) -> Tensor:
+    axis = canonical_axis(axis, x.ndim)
+    if x.shape[axis] == 0:
+        return x
+    return (ops.positions(x.shape, axis) == x.argmax(axis, keepdims=True)).astype(x.dtype)
+
+
+@onnx_op("Hardmax", 1, fixed=ALL_INPUTS)
+def hardmax_1(x: Tensor, axis: int) -> Tensor:
+    rows = x.reshape(*x.shape[:axis], ops.count(x, _trailing(x, axis)))
+    return hardmax(rows, -1).reshape(x.shape)
+
+
+@onnx_op("LpNormalization")
+def lp_normalization(x: Tensor, axis: int, p: int) -> Tensor:
+    if p not in (1, 2):
+        raise ArgumentError(f"p must be 1 or 2, not {p}")
+    # The result does not depend on the scale, and at this one no square overflows or vanishes.
+    scale = ops.stop_gradient(abs(x).max(axis, keepdims=True))
+    unit = x.astype(widened(x.dtype)) / ops.where((scale > 0) & (scale < math.inf), scale, 1)
+    total = (abs(unit) if p == 1 else unit * unit).sum(axis, keepdims=True)
+    return (unit / ops.where(total == 0, 1, total) ** (1 / p)).astype(x.dtype)
+
+
+@onnx_op("MeanVarianceNormalization", 9)
+def mean_variance_normalization(x: Tensor, axes: list[int], epsilon: float = 1e-9) -> Tensor:
+    mean, variance = ops.moments(x, axes or None)
+    return ((x - mean) / (root(variance) + epsilon)).astype(x.dtype)
+
+
+@onnx_op("LRN")
+def local_response_normalization(
+    x: Tensor, size: int, alpha: float, beta: float, bias: float
+) -> Tensor:
+    neighbours = ops.Windows(1, (ops.Window(size),))
+    widths = [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (x.ndim - 2)
+    squares = neighbours.apply(ops.pad(x.astype(widened(x.dtype)) ** 2, widths)).sum(2)
+    return (x * ops.exp(-beta * ops.log(bias + alpha / size * squares))).astype(x.dtype)
 
 
 @onnx_op("LayerNormalization")
@@ -76,12 +120,29 @@ def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, epsilon: floa
     return ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), range(2, x.ndim), epsilon)
 
 
+def _standardize_groups(x: Tensor, count: int, epsilon: float) -> Tensor:
+    """As [batch, group, element]."""
+    if count < 1 or x.shape[1] % count:
+        raise ShapeError(f"the channels of {x.type} do not split into {count} groups")
+    return ops.standardize(
+        x.reshape(x.shape[0], count, math.prod(x.shape[1:]) // count), -1, epsilon
+    )
+
+
+@onnx_op("GroupNormalization", 18)
+def group_normalization_18(
+    x: Tensor, scale: Tensor, bias: Tensor, epsilon: float, num_groups: int
+) -> Tensor:
+    """Here the scale and the bias have an element for each group, not for each channel."""
+    y = _standardize_groups(x, num_groups, epsilon)
+    return (y * _by_channel(scale, y) + _by_channel(bias, y)).reshape(x.shape)
+
+
 @onnx_op("GroupNormalization", 21)
 def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, epsilon: float, num_groups: int, stash_type: int
 ) -> Tensor:
-    groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
-    y = ops.standardize(groups, -1, epsilon).reshape(x.shape)
+    y = _standardize_groups(x, num_groups, epsilon).reshape(x.shape)
     return y * _by_channel(scale, x) + _by_channel(bias, x)
 
 

@@ -4,21 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxgrad import ops
-from onnxgrad.dtypes import F64, FLOATS
+from onnxgrad.dtypes import F64, FLOATS, widened
 from onnxgrad.onnx_io.definitions.operands import ints
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.ops import Tensor
 from onnxgrad.ops.normalization import peak
-from onnxgrad.transforms import scan
 
 
 def _real(x: Tensor) -> Tensor:
-    return x if x.dtype in FLOATS else x.astype(F64)
+    return x.astype(widened(x.dtype) if x.dtype in FLOATS else F64)
 
 
-def _norm(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    squares = (_real(x) ** 2).sum(axes, keepdims=True)
-    return ops.where(squares == 0, 0, ops.sqrt(ops.where(squares == 0, 1, squares)))  # No 0 / 0.
+def root(squares: Tensor) -> Tensor:
+    """The square root, with a gradient of 0 at 0, where that of a norm would be 0 / 0."""
+    return ops.where(squares == 0, 0, ops.sqrt(ops.where(squares == 0, 1, squares)))
 
 
 def _log_sum_exp(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -30,7 +29,7 @@ def _log_sum_exp(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 #: Each keeps the reduced axes.
 _REDUCTIONS: dict[str, Callable[[Tensor, tuple[int, ...]], Tensor]] = {
     "ReduceL1": lambda x, axes: abs(x).sum(axes, True),
-    "ReduceL2": _norm,
+    "ReduceL2": lambda x, axes: root((_real(x) ** 2).sum(axes, True)),
     "ReduceLogSum": lambda x, axes: ops.log(_real(x).sum(axes, True)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, axes: x.max(axes, True),
@@ -38,7 +37,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, tuple[int, ...]], Tensor]] = {
     "ReduceMin": lambda x, axes: x.min(axes, True),
     "ReduceProd": lambda x, axes: x.prod(axes, True),
     "ReduceSum": lambda x, axes: x.sum(axes, True),
-    "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, True),
+    "ReduceSumSquare": lambda x, axes: (x.astype(widened(x.dtype)) ** 2).sum(axes, True),
 }
 
 
@@ -63,15 +62,3 @@ for _name in _REDUCTIONS:
     _register_reduction(_name)
 _register_position("ArgMax", ops.argmax)
 _register_position("ArgMin", ops.argmin)
-
-
-@onnx_op("CumSum", 11, fixed=[1])
-def cumulative_sum(x: Tensor, axis: Tensor, exclusive: int, reverse: int) -> Tensor:
-    (along,) = ints(axis)
-    steps = ops.moveaxis(x, along, 0)
-
-    def add(total: Tensor, item: Tensor) -> tuple[Tensor, Tensor]:
-        return total + item, total if exclusive else total + item
-
-    _, totals = scan(add, ops.zeros(steps.shape[1:], x.dtype), steps, reverse=bool(reverse))
-    return ops.moveaxis(totals, 0, along)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxgrad import ops
-from onnxgrad.dtypes import FLOATS, I64, Array
+from onnxgrad.dtypes import FLOATS, I64, Array, widened
 from onnxgrad.errors import ShapeError
 from onnxgrad.onnx_io.definitions.operands import choice, extents, ints, number
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
@@ -38,7 +38,8 @@ def constant_of_shape(shape: Tensor, value: Array | None = None) -> Tensor:
 def arithmetic_range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
     span, step = number(limit) - number(start), number(delta)
     count = math.ceil(span / step) if start.dtype in FLOATS else -(-span // step)
-    return ops.arange(count).astype(start.dtype) * delta.reshape(()) + start.reshape(())
+    steps = ops.arange(count).astype(widened(start.dtype))
+    return (steps * delta.reshape(()) + start.reshape(())).astype(start.dtype)
 
 
 @onnx_op("Reshape", fixed=[1], moves=[0])

@@ -1,0 +1,55 @@
+"""Selection by order, from NumPy's sorts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.dtypes import FLOATS, I64, Array, widened
+from onnxgrad.errors import ShapeError
+from onnxgrad.ir import Extent, TensorType, hint
+from onnxgrad.ops.base import LibraryOp, canonical_axis, replaced
+from onnxgrad.ops.indexing import Gather
+from onnxgrad.ops.lazy import Tensor
+
+
+@dataclass(frozen=True)
+class Ranking(LibraryOp):
+    """Where along `axis` the `count` first in order are. Ties keep their order, and NaN is last."""
+
+    axis: int
+    count: Extent
+    descending: bool
+
+    def infer(self, x: TensorType) -> TensorType:
+        if not 0 <= self.count <= x.shape[self.axis]:
+            raise ShapeError(f"axis {self.axis} of {x} does not have {hint(self.count)} elements")
+        return TensorType(I64, replaced(x.shape, self.axis, self.count))
+
+    def evaluate(self, x: Array) -> Any:
+        count, keys = (
+            int(self.count),
+            np.moveaxis(x.astype(widened(x.dtype), copy=False), self.axis, -1),
+        )
+        if count == 0 or x.size == 0:
+            return np.zeros(replaced(x.shape, self.axis, count), I64)
+        if self.descending:
+            keys = -keys if x.dtype in FLOATS else ~keys
+        # Only a shortlist is sorted. A partition splits ties anyhow, so the list holds all of them.
+        cut = np.partition(keys, count - 1)[..., count - 1, None]
+        most = keys.shape[-1] - (keys > cut).sum(-1).min()
+        shortlist = np.sort(np.argpartition(keys, most - 1)[..., :most])
+        order = np.argsort(np.take_along_axis(keys, shortlist, -1), kind="stable")
+        return np.moveaxis(np.take_along_axis(shortlist, order[..., :count], -1), -1, self.axis)
+
+    def batch(self, x: Tensor) -> Tensor:
+        return replace(self, axis=self.axis + 1).apply(x)
+
+
+def top_k(x: Tensor, k: Extent, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` largest or smallest elements in order, and their indices."""
+    axis = canonical_axis(axis, x.ndim)
+    indices = Ranking(axis, k, largest).apply(x)
+    return Gather(axis).apply(x, indices), indices
