@@ -47,9 +47,7 @@ def check(model: Model, inputs: Mapping[str, Any], groups: int = 8) -> Iterator[
     size = max(-(-len(weights) // groups), 1)
     parts = [[name] for name in fed] + [weights[n : n + size] for n in range(0, len(weights), size)]
     for names in parts if gradients else ():
-        directions: dict[str, Array] = {
-            name: rng.normal(size=gradients[name].shape) for name in names
-        }
+        directions = {name: np.asarray(rng.normal(size=gradients[name].shape)) for name in names}
         ahead, behind = (
             interpret(
                 {

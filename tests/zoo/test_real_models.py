@@ -26,22 +26,24 @@ def cotangent_for(y):
 
 def pytorch_gradients(original, model, feeds, dy):
     """For each weight of the file that is one of the original's, as it is or transposed."""
-    found = {}
-    for parameter in original.parameters():
-        for turn in (np.asarray, np.transpose):
-            found.setdefault(turn(parameter.detach().numpy()).tobytes(), []).append(
-                (parameter, turn)
-            )
-    stored = {name: x.tobytes() for name, x in weights_of(model).items()}
+    for block in original.modules():  # As the exporters do.
+        if isinstance(norm := getattr(block, "normalization", None), torch.nn.BatchNorm2d):
+            block.convolution = torch.nn.utils.fuse_conv_bn_eval(block.convolution, norm)
+            block.normalization = torch.nn.Identity()
     wide = [torch.from_numpy(x.astype(float) if x.dtype.kind == "f" else x) for x in feeds.values()]
     original.requires_grad_().double()(*wide).backward(torch.from_numpy(dy).double())
-    gradients = {}
-    for name, contents in stored.items():
-        matches = dict(found.get(contents, ()))
-        copies = [x for x in stored.values() if any(p in matches for p, _ in found.get(x, ()))]
-        if matches and len(copies) == 1 and all(x.grad is not None for x in matches):
-            total = sum(turn(x.grad.numpy()) for x, turn in matches.items())
-            gradients[name] = total.reshape(model.parameters[name].shape)
+
+    def is_same(a, b):
+        return a.shape == b.shape and all(np.allclose(a[:n], b[:n], 1e-5, 1e-6) for n in (1, None))
+
+    weights, gradients = weights_of(model), {}
+    for parameter in (x for x in original.parameters() if x.grad is not None):
+        weight = parameter.detach().numpy()
+        turns = [np.asarray, np.transpose][: 1 + (weight.ndim == 2)]
+        copies = [(name, turn) for turn in turns for name, x in weights.items() if is_same(x, turn(weight))]
+        if len(copies) == 1:  # Else the file has split it, and each part gets its own gradient.
+            ((name, turn),) = copies
+            gradients[name] = gradients.get(name, 0) + turn(parameter.grad.numpy())
     return gradients
 
 
@@ -74,9 +76,12 @@ def assert_slopes_match_onnxruntime(path, model, feeds, dy, gradients, names):
 def assert_trains_and_saves(model, feeds, other_feeds, path):
     name, y = next(iter(model.run(feeds).items()))
     target = y + y.std() * normal(*y.shape[-1:]) / 4
-    trainer = og.Trainer(model, lambda t: og.mse(t[name], t["target"]), og.optim.AdamW(1e-6))
+    gradients = model.vjp(feeds, {name: 2 * (y - target) / y.size})
+    # A step that would lower the loss by 0.01% if it were linear: pretrained minima are sharp.
+    rate = 1e-4 * np.mean((y - target) ** 2) / sum(np.linalg.norm(x) ** 2 for x in gradients.values())
+    trainer = og.Trainer(model, lambda t: og.mse(t[name], t["target"]), og.optim.SGD(float(rate)))
     losses = [trainer.step(feeds | {"target": target}) for _ in range(4)]
-    assert losses[-1] < losses[0]
+    assert losses == sorted(set(losses), reverse=True)
     model.save(path)
     assert relative_error(model.run(other_feeds)[name], judge(path, other_feeds)[name]) < 1e-3
 
@@ -93,7 +98,7 @@ def test_exported(name, exporter, tmp_path):
     y = model.run(feeds)["y"]
     assert relative_error(y, judge(path, feeds)["y"]) < 1e-4
 
-    # Complete: folding a BatchNorm away, or dropping an unused token, loses under 1% of the weights.
+    # Complete. Folding BatchNorm away, or dropping an unused token, loses under 1% of the weights.
     count = sum(x.storage.size for x in model.parameters.values())
     assert count >= 0.99 * sum(x.numel() for x in original.parameters())
     dy = cotangent_for(y)
