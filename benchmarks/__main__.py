@@ -11,6 +11,7 @@ from functools import cache
 
 import numpy as np
 
+from benchmarks import families
 from benchmarks.workloads import WORKLOADS
 
 #: What spares the peers page faults and migrations. onnxgrad runs without.
@@ -106,13 +107,33 @@ def planning(names, peers):
         row(result["nodes"], result["seconds"], result["seconds"] / result["nodes"] * 1e6)
 
 
-SUITES = {suite.__name__: suite for suite in (steps, chain, start, lengths, memory, planning)}
+def operators(names, peers):
+    """A backward time includes the forward work that the gradient needs."""
+    ours, *others = [job("operators", x, *options.families, engine=x) for x in families.ENGINES]
+    columns = [f"{size}, {way}" for size in ("small", "large") for way in ("forward", "backward")]
+    table("Operators: microseconds, and the speed-up over the faster peer", "Family", *columns)
+    for name in options.families:
+        cells = []
+        for key in (f"{name}, {column}" for column in columns):
+            mine, rivals = ours[key], [results[key] for results in others if key in results]
+            for rival in rivals:
+                errors = [abs(mine[x] - rival[x]) for x in ("norm", "along")]
+                assert max(errors) < 1e-3 * rival["norm"], (key, mine, rival)
+            ratio = min(rival["seconds"] for rival in rivals) / mine["seconds"]
+            cells.append(f"{mine['seconds'] * 1e6:.0f} ({ratio:.2f}x)")
+        row(name, *cells)
+
+
+SUITES = {
+    suite.__name__: suite for suite in (steps, chain, start, lengths, memory, planning, operators)
+}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:5])
 PEERS = ["torch", "torch.compile", "jax"]
 parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+parser.add_argument("--families", nargs="+", choices=families.FAMILIES, default=families.FAMILIES)
 options = parser.parse_args()
 for suite in options.suites:
     SUITES[suite](options.workloads, options.peers)

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from benchmarks import engines, workloads
+from benchmarks import engines, families, workloads
 from benchmarks.workloads import CHECKED_STEPS, DROPOUT, WORKLOADS
 
 SECONDS = 3.0
@@ -102,6 +102,10 @@ def planning(folder, layers):
     function = Function(lambda t: og.grad(loss)([*t.values()][1:], t["0"]), og.Engine(), {}, dict)
     nodes = len(function.graph(arrays).nodes)
     return {"nodes": nodes, "seconds": seconds_of(lambda: function.plan(arrays))}
+
+
+def operators(folder, engine, *names):
+    return families.measure(engine, names)
 
 
 def chain(folder, engine):

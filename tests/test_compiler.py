@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from networks import cnn, mlp, mlp_batch, onnx_model, transformer, transformer_batch, weights_of
 from support import (
+    TARGETS,
     HostileEngine,
     after_pass,
     assert_close,
@@ -266,3 +267,13 @@ def test_profile_accounts_for_every_launch():
     assert rows["the Gemm node 'z'"].flops >= 2 * 16 * 8 * 24 and rows["the optimizer"].bytes > 0
     assert len(json.loads(profile.chrome_trace())["traceEvents"]) == profile.plan.launches
     assert len(ElementTree.fromstring(arena_svg(profile.plan))) == 2 + len(profile.plan.buffers)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("seed", range(12))
+def test_transposing_copies_at_ragged_edges(seed, target):
+    rng = np.random.default_rng(seed)
+    x = normal(*rng.choice([6, 9, 16, 17, 70], 3), dtype=rng.choice(["f4", "f8", "i4"]))
+    for order in ((0, 2, 1), (2, 0, 1), (2, 1, 0)):
+        turned = compiled(lambda x, order=order: x[::-1].transpose(order), x, target=target)
+        assert_close(turned, x[::-1].transpose(order), 0)

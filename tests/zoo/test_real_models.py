@@ -40,7 +40,12 @@ def pytorch_gradients(original, model, feeds, dy):
     for parameter in (x for x in original.parameters() if x.grad is not None):
         weight = parameter.detach().numpy()
         turns = [np.asarray, np.transpose][: 1 + (weight.ndim == 2)]
-        copies = [(name, turn) for turn in turns for name, x in weights.items() if is_same(x, turn(weight))]
+        copies = [
+            (name, turn)
+            for turn in turns
+            for name, x in weights.items()
+            if is_same(x, turn(weight))
+        ]
         if len(copies) == 1:  # Else the file has split it, and each part gets its own gradient.
             ((name, turn),) = copies
             gradients[name] = gradients.get(name, 0) + turn(parameter.grad.numpy())
@@ -78,7 +83,9 @@ def assert_trains_and_saves(model, feeds, other_feeds, path):
     target = y + y.std() * normal(*y.shape[-1:]) / 4
     gradients = model.vjp(feeds, {name: 2 * (y - target) / y.size})
     # A step that would lower the loss by 0.01% if it were linear: pretrained minima are sharp.
-    rate = 1e-4 * np.mean((y - target) ** 2) / sum(np.linalg.norm(x) ** 2 for x in gradients.values())
+    rate = (
+        1e-4 * np.mean((y - target) ** 2) / sum(np.linalg.norm(x) ** 2 for x in gradients.values())
+    )
     trainer = og.Trainer(model, lambda t: og.mse(t[name], t["target"]), og.optim.SGD(float(rate)))
     losses = [trainer.step(feeds | {"target": target}) for _ in range(4)]
     assert losses == sorted(set(losses), reverse=True)

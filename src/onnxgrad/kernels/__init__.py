@@ -1,1 +1,1 @@
-"""Kernels, in the kernel language: the fused loop nest, the matrix product, and the launcher."""
+"""Kernels, in the kernel language: the loop nest, the matrix product, a transpose, the launcher."""

@@ -13,6 +13,7 @@ from enum import IntEnum
 from onnxgrad.codegen import Kernel, Pointer, Target, Vec
 from onnxgrad.dtypes import I64, DType
 from onnxgrad.kernels.loops import BOX_BYTES
+from onnxgrad.kernels.transpose import transposed
 
 TILE_ROWS = 6
 
@@ -177,15 +178,3 @@ class _Writer:
             k.scratch.cast(I64)[index] = bound
         arguments = k.arguments + k.word("epilogue_arguments")
         k.call(k.word("epilogue"), arguments, k.bases, 0, k.scratch)
-
-
-def transposed(square: list[Vec]) -> list[Vec]:
-    """Perfect shuffles: log2(n) of them transpose n vectors of n lanes."""
-    half = len(square) // 2
-    for _ in range(half.bit_length()):
-        square = [
-            square[index].interleave(square[index + half], lanes)
-            for index in range(half)
-            for lanes in (range(half), range(half, 2 * half))
-        ]
-    return square

@@ -14,6 +14,7 @@ from onnxgrad.ops import Reduce
 from onnxgrad.ops.views import Ints
 from onnxgrad.plan.fitting import Fitted, Geometry, Layout, Machine, fit
 from onnxgrad.plan.regions import Buffer, Check, Launch, Offsets, Region, Word
+from onnxgrad.plan.transposes import transposing_launch
 
 _SOURCES = {Buffer: Source.MEMORY, Word: Source.WORD, Offsets: Source.INDEX}
 
@@ -85,6 +86,9 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
         return []
     if 0 in nest.domain and not _drop_empty_work(nest):
         return []
+    is_copy = nest.program == copy_program(nest.operands[0].dtype)
+    if is_copy and (turning := transposing_launch(nest.operands[0], nest.operands[1], machine)):
+        return [turning]
     fitted, following = fit(nest.geometry(), machine), []
     for store in nest.program.stores if fitted.parts > 1 else ():
         if not store.inner:
