@@ -59,10 +59,11 @@ def recurrent(name, gates):
     )
     state = "x.new_zeros(1, *x.shape[1:])"
     state = f"({state}, {state})" if name == "LSTM" else state
+    call = f"torch.{name.lower()}(x, {state}, [{turned}], False, 1, 0.0, True, False, False)"
     options = ", linear_before_reset = 1" * (name == "GRU")
     return Family(
         f"a = Mul(w, small) b = Mul(r, small) y = {name}<hidden_size = {{x[2]}}{options}>(x, a, b)",
-        f"torch.{name.lower()}(x, {state}, [{turned}], False, 1, 0.0, True, False, False)[0][:, None]",
+        f"{call}[0][:, None]",
         *beside(sizes, **weights),
         {"small": np.float32(0.05)},
     )

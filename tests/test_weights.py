@@ -94,7 +94,8 @@ def test_weights_in_constant_nodes_and_listed_inputs_train_and_save(tmp_path):
 def test_rotary_frequencies_and_scales_are_no_weights_but_a_sine_layers_are():
     graph = """g (int64[n, 1] ids, int64[n, 1] positions) => (float[] y) {
         h = Gather(table, ids) p = Cast<to = 1>(positions) angle = Mul(p, frequencies)
-        c = Cos(angle) turned = Mul(h, c) z = MatMul(turned, layer) s = Sin(z) big = Resize(s, , scales)
+        c = Cos(angle) turned = Mul(h, c) z = MatMul(turned, layer) s = Sin(z)
+        big = Resize(s, , scales)
         q = QuantizeLinear<axis = 2>(big, steps) y = DequantizeLinear<axis = 2>(q, steps)
     }"""
     arrays = {"table": normal(5, 4), "frequencies": normal(4), "layer": normal(4, 2)}

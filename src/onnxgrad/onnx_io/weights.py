@@ -97,12 +97,9 @@ def _why_no_weight(tensor: Stored, in_layer: bool) -> str | None:
     array = tensor.array
     if tensor.is_buffer or array.size == 0:
         return "a constant of the exported program"
-    if (
-        array.size == 1
-        and not in_layer
-        and (not tensor.is_initializer or GENERATED.match(tensor.name))
-    ):
-        return "a plain number"
+    is_literal = not in_layer and (not tensor.is_initializer or GENERATED.match(tensor.name))
+    if is_literal and (array == array.flat[0]).all():
+        return "a plain number"  # Also the zeros that a recurrent layer starts from.
     if array.min() <= _MASK_FILL and np.isin(array, (0, 1, array.min())).all():
         return "a mask"
     return None
