@@ -30,7 +30,9 @@ class Conv(Composite):
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
         *_, channels, groups, filters = w.shape
         if x.shape[-1] != groups * channels:
-            raise ShapeError(f"the filters take {groups * channels} channels, not {x.shape[-1]}")
+            raise ShapeError(
+                f"the filters take {groups * channels} channels, not {hint(x.shape[-1])}"
+            )
         counts = map(Window.count, self.windows, x.shape[1:-1])
         return x.with_shape((x.shape[0], *counts, groups * filters))
 
@@ -129,14 +131,17 @@ def conv_transpose(
     x, weight = promote(as_tensor(x), as_tensor(weight))
     filters = filters_last(x, weight, groups)
     if x.shape[1] != weight.shape[0]:
-        raise ShapeError(f"the filters take {weight.shape[0]} channels, not {x.shape[1]}")
+        raise ShapeError(f"the filters take {hint(weight.shape[0])} channels, unlike {x.type}")
     windows = make_windows(x, weight.shape[2:], stride, padding, dilation)
     extents = list(map(Window.covered, windows, x.shape[2:]))
     if any(extent < 1 for extent in extents):
-        raise ShapeError(f"the padding {padding} leaves nothing of the result")
+        raise ShapeError(f"the padding leaves nothing of the result for {x.type}")
     shape = (x.shape[0], *extents, groups * weight.shape[1])
-    y = Conv(tuple(windows)).transposed(moveaxis(x, 1, -1), filters, shape)
-    return moveaxis(y if bias is None else y + bias, -1, 1)
+    wide = dtypes.widened(x.dtype)  # So that the patches are not rounded before they are added.
+    y = Conv(tuple(windows)).transposed(
+        moveaxis(x, 1, -1).astype(wide), filters.astype(wide), shape
+    )
+    return moveaxis(y if bias is None else y + bias, -1, 1).astype(x.dtype)
 
 
 def _taps(windows: Sequence[Window]) -> list[int]:

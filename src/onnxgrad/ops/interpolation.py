@@ -82,7 +82,11 @@ class Taps:
         """Every pair of taps, for this axis merged with an inner one of `extent` elements."""
         outer = self.map(lambda t: t[:, None])
         pairs = Taps(outer.indices * extent + inner.indices, outer.weights * inner.weights)
-        return pairs.map(lambda t: _merged(t, 0))
+        return pairs.flattened()
+
+    def flattened(self) -> Taps:
+        """The first two axes as one list of taps."""
+        return self.map(lambda t: _merged(t, 0))
 
 
 def _merged(x: Tensor, axis: int) -> Tensor:

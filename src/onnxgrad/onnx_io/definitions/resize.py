@@ -80,7 +80,7 @@ def _scaled(old: Extent, scale: float) -> _Axis:
 def _sized(olds: list[Extent], sizes: list[Extent], policy: str) -> list[_Axis]:
     pairs = list(zip(sizes, olds, strict=True))
     if any(new < 0 or (old == 0 and new != 0) for new, old in pairs):
-        raise ShapeError(f"the extents {olds} cannot be resized to {sizes}")
+        raise ShapeError(f"{list(map(hint, olds))} cannot be resized to {list(map(hint, sizes))}")
     if choice("keep_aspect_ratio_policy", policy, *_POLICIES) == "stretch":
         return [_Axis(old, new, new, old) for new, old in pairs]
     up, down = pairs[0]
@@ -140,7 +140,7 @@ def _changes(
     count, olds = len(canonical_axes(axes, x.ndim)), [x.shape[axis] for axis in axes]
     roi, scales, sizes = ([] if t is None else extents(t) for t in (roi, scales, sizes))
     if sorted([len(scales), len(sizes)]) != [0, count]:
-        raise ShapeError(f"{count} axes need as many scales or sizes, not {scales} and {sizes}")
+        raise ShapeError(f"expected {count} scales or sizes, not {len(scales)} and {len(sizes)}")
     if len(roi) not in (0, 2 * count):
         raise ShapeError(f"roi needs a start and an end for each of {count} axes, not {roi}")
     changes = _sized(olds, sizes, policy) if sizes else list(map(_scaled, olds, scales))

@@ -170,7 +170,7 @@ def max_unpool(
     covered = map(Window.covered, windows_of(x, **window), x.shape[2:])
     shape = [*x.shape[:2], *covered] if output_shape is None else extents(output_shape)
     if places.shape != x.shape or len(shape) != x.ndim:
-        raise ShapeError(f"{places.type} does not place {x.type} in a tensor of {shape}")
+        raise ShapeError(f"{places.type} does not place {x.type} in a tensor of {len(shape)} axes")
     if x.size == 0:
         return ops.zeros(shape, x.dtype)
     size = math.prod(shape)
