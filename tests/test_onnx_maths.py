@@ -59,6 +59,13 @@ def test_a_long_sum_does_not_stall():
     assert_close(totals, np.arange(1, 1_000_001) / 10, 3e-6)
 
 
+def test_top_k_takes_nan_for_the_greatest():
+    x = Fed(floats(-0.0, -np.nan, np.inf, -1, 0, -np.inf, -2))
+    for largest, order in ((1, [1, 2, 0, 4, 3, 6]), (0, [5, 6, 3, 0, 4, 2])):
+        proto, feeds = Case("TopK", [x, ints(6)], {"largest": largest}, outputs=2).build()
+        assert og.load(proto).run(feeds)["y1"].tolist() == order
+
+
 def test_norms_neither_overflow_nor_vanish():
     rows = Fed(floats([3e30, 4e30], [3e-30, 4e-30], [0, 0]))
     assert_close(run(Case("LpNormalization", [rows])), floats([0.6, 0.8], [0.6, 0.8], [0, 0]))

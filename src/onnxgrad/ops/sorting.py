@@ -15,9 +15,18 @@ from onnxgrad.ops.indexing import Gather
 from onnxgrad.ops.lazy import Tensor
 
 
+def _as_integers(x: Array) -> Array:
+    """Integers in the same order. The two zeros tie, and NaN is greatest, so that it shows."""
+    if x.dtype not in FLOATS:
+        return x
+    wide = x.astype(widened(x.dtype), copy=False)
+    size = abs(wide).view(f"i{wide.itemsize}")
+    return np.where(wide < 0, -size, size)
+
+
 @dataclass(frozen=True)
 class Ranking(LibraryOp):
-    """Where along `axis` the `count` first in order are. Ties keep their order, and NaN is last."""
+    """Where along `axis` the `count` first in order are. Ties keep their order."""
 
     axis: int
     count: Extent
@@ -29,14 +38,10 @@ class Ranking(LibraryOp):
         return TensorType(I64, replaced(x.shape, self.axis, self.count))
 
     def evaluate(self, x: Array) -> Any:
-        count, keys = (
-            int(self.count),
-            np.moveaxis(x.astype(widened(x.dtype), copy=False), self.axis, -1),
-        )
+        count = int(self.count)
         if count == 0 or x.size == 0:
             return np.zeros(replaced(x.shape, self.axis, count), I64)
-        if self.descending:
-            keys = -keys if x.dtype in FLOATS else ~keys
+        keys = np.moveaxis(~_as_integers(x) if self.descending else _as_integers(x), self.axis, -1)
         # Only a shortlist is sorted. A partition splits ties anyhow, so the list holds all of them.
         cut = np.partition(keys, count - 1)[..., count - 1, None]
         most = keys.shape[-1] - (keys > cut).sum(-1).min()
