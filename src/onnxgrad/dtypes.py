@@ -9,6 +9,7 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 BOOL: DType = np.dtype(np.bool_)
+I8: DType = np.dtype(np.int8)
 U8: DType = np.dtype(np.uint8)
 U16: DType = np.dtype(np.uint16)
 U32: DType = np.dtype(np.uint32)
@@ -28,14 +29,15 @@ INTEGERS: frozenset[DType] = frozenset(
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {BOOL}
 ALL = NUMBERS | {BOOL}
-#: The 8-, 4- and 2-bit types, a byte to an element. Kernels only move them and take their bits.
+#: The narrow types, a byte to an element. Kernels only move them and take their bits.
 STORAGE: frozenset[DType] = frozenset(
     np.dtype(getattr(ml_dtypes, name))
     for name in (
         *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
-        *("float4_e2m1fn", "int4", "uint4", "int2", "uint2"),
+        *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int4", "uint4", "int2", "uint2"),
     )
 )
+NARROW_INTEGERS = frozenset(dtype for dtype in STORAGE if "int" in dtype.name)
 HELD = ALL | STORAGE
 
 
@@ -58,6 +60,11 @@ def highest(dtype: DType) -> float:
     return True if dtype == BOOL else int(np.iinfo(dtype).max)
 
 
+def limits(dtype: DType) -> Any:
+    """The `iinfo` or `finfo` of any type of numbers."""
+    return (ml_dtypes.iinfo if dtype in INTEGERS | NARROW_INTEGERS else ml_dtypes.finfo)(dtype)
+
+
 def native(dtype: DType) -> DType:
     """In this machine's byte order."""
     return dtype if dtype.isnative else dtype.newbyteorder("=")
@@ -65,6 +72,4 @@ def native(dtype: DType) -> DType:
 
 def bits_of(dtype: DType) -> int:
     """How many bits of an element count. Files pack the types that have fewer than 8."""
-    if dtype not in STORAGE:
-        return 8 * dtype.itemsize
-    return int((ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits)
+    return int(limits(dtype).bits) if dtype in STORAGE else 8 * dtype.itemsize

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxgrad import ops
-from onnxgrad.dtypes import ALL, HALVES
+from onnxgrad.dtypes import ALL, FLOATS, HALVES
 from onnxgrad.errors import Error, ModelError
 from onnxgrad.ir import located
 from onnxgrad.onnx_io.network import Network, Node, Stored, Subgraph
-from onnxgrad.onnx_io.values import Shadowed, Strings, shared_ids
+from onnxgrad.onnx_io.values import Shadowed, Strings, as_float, shared_ids
 from onnxgrad.ops import Parameter, Tensor
 from onnxgrad.transforms import tree
+
+#: Ops that quantised models apply to integers. They mean the same on floats, and so on shadows.
+_ARITHMETIC = {"Add", "Sub", "Mul", "Neg", "Max", "Min", "Clip", "Relu", "Where", "Pad", "MaxPool"}
 
 
 def stored_value(stored: Stored) -> Any:
@@ -98,8 +101,15 @@ def _apply(node: Node, inputs: list[Any], attributes: dict[str, Any]) -> Any:
         vocabulary, ids = shared_ids(list(moved.values()))
         return tree.map_leaves(vocabulary, apply(dict(zip(moved, ids, strict=True))))
     result = apply({})
-    if moved and all(isinstance(x, Shadowed) for x in moved.values()):
-        shadows, _ = tree.flatten(apply({place: x.shadow for place, x in moved.items()}))
-        exact, form = tree.flatten(result)
-        return tree.unflatten(form, map(Shadowed, exact, shadows))
-    return result
+    carried = dict(enumerate(inputs)) if node.op_type in _ARITHMETIC else moved
+    quantised = {x.dtype for x in carried.values() if isinstance(x, Shadowed)}
+    if not quantised:
+        return result
+    floats = {
+        place: as_float(x)
+        for place, x in carried.items()
+        if isinstance(x, Tensor) and x.dtype in quantised and place not in node.definition.fixed
+    }
+    (exact, form), (shadows, _) = tree.flatten(result), tree.flatten(apply(floats))
+    pairs = zip(exact, shadows, strict=True)
+    return tree.unflatten(form, (Shadowed(y, s) if s.dtype in FLOATS else y for y, s in pairs))

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from onnxgrad import ops
-from onnxgrad.dtypes import I64, Array
+from onnxgrad.dtypes import F32, I64, Array, DType
 from onnxgrad.ops import Tensor
+from onnxgrad.ops.narrow import widen
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,16 @@ def shared_ids(strings: Sequence[Strings]) -> tuple[Vocabulary, list[Tensor]]:
 
 
 class Shadowed(Tensor):
-    """Quantised values, with a float tensor of the same values through which gradients pass."""
+    """Quantised values, with a float tensor that takes their gradient. `as_float` joins the two."""
 
     __slots__ = ("shadow",)
 
     def __init__(self, exact: Tensor, shadow: Tensor) -> None:
         super().__init__(exact.value)
         self.shadow = shadow
+
+
+def as_float(x: Tensor, dtype: DType = F32) -> Tensor:
+    """Numbers of any type as floats. Their gradient goes to the shadow, if they have one."""
+    y = widen(x).astype(dtype)
+    return ops.with_gradient_of(y, x.shadow.astype(dtype)) if isinstance(x, Shadowed) else y
