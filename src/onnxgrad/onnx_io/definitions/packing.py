@@ -14,7 +14,7 @@ from onnxgrad.ops import Tensor
 def bit_planes(x: Tensor, bits: int) -> Tensor:
     """Bytes [..., n] as float32 fields [..., 8 / bits, n], the lowest first."""
     places = 1 << np.arange(0, 8, bits)[:, None]
-    masked = x[..., None, :] & (places * (2**bits - 1)).astype(U8)
+    masked = x[..., None, :] & ops.tensor(places * (2**bits - 1), U8)
     return masked * ops.tensor(1 / places, F32)
 
 
