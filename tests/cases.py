@@ -16,7 +16,6 @@ from onnxgrad.ops import transcendental
 from onnxgrad.ops.determinant import det
 from onnxgrad.ops.einsum import einsum
 from onnxgrad.ops.fourier import fft, inverse_fft
-from onnxgrad.ops.likelihood import precise_log_softmax
 from onnxgrad.ops.scattering import scatter
 from onnxgrad.ops.sorting import top_k
 
@@ -208,12 +207,6 @@ CASES = [
         "softmax of columns", partial(og.softmax, axis=1), [(2, 5, 19)], partial(np_softmax, axis=1)
     ),
     Case("log_softmax", og.log_softmax, [(3, 70)], lambda x: np.log(np_softmax(x))),
-    Case(
-        "precise log_softmax",
-        partial(precise_log_softmax, axis=-1),
-        [(3, 70)],
-        lambda x: np.log(np_softmax(x)),
-    ),
     Case("layer_norm", og.layer_norm, [(2, 3, 70), (70,), (70,)], np_layer_norm),
     Case(
         "rms_norm",

@@ -20,12 +20,16 @@ def onnx_model(graph, opset=17, domains="", **weights):
     return model
 
 
-def judge(model, feeds):
+def session_of(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if hasattr(model, "graph") else str(model)
-    session = onnxruntime.InferenceSession(source, options)
+    return onnxruntime.InferenceSession(source, options)
+
+
+def judge(model, feeds):
+    session = session_of(model)
     return dict(zip([y.name for y in session.get_outputs()], session.run(None, feeds), strict=True))
 
 

@@ -166,3 +166,13 @@ def test_the_custom_op_example():
         [sys.executable, ROOT / "examples" / "custom_op.py"], text=True
     )
     assert "[0.5 2. ]" in output
+
+
+def test_the_list_of_operators_is_up_to_date():
+    page = subprocess.check_output([sys.executable, ROOT / "tools" / "operators.py"], text=True)
+    assert "| Sigmoid | 1 | yes | compiled |" in page
+
+    def rows(text):  # What is not supported depends on the installed version of onnx.
+        return [line for line in text.splitlines() if line.startswith("|")]
+
+    assert rows(page) == rows((ROOT / "docs" / "operators.md").read_text())

@@ -22,6 +22,7 @@ from support import (
 )
 
 import onnxgrad as og
+from onnxgrad import ops
 from onnxgrad.passes.pipeline import PASSES
 from onnxgrad.plan import arena
 from onnxgrad.plan.picture import arena_svg
@@ -277,3 +278,11 @@ def test_transposing_copies_at_ragged_edges(seed, target):
     for order in ((0, 2, 1), (2, 0, 1), (2, 1, 0)):
         turned = compiled(lambda x, order=order: x[::-1].transpose(order), x, target=target)
         assert_close(turned, x[::-1].transpose(order), 0)
+
+
+def test_a_product_whose_symbolic_last_axis_has_extent_one():
+    def grouped(a, b):
+        return ops.contract(a, "mkg", b.reshape(3, 4, b.shape[0] // 12), "kgf", "mgf")
+
+    arrays = normal(5, 3, 4), normal(12)
+    assert_close(compiled(grouped, *arrays, dynamic={"x1": [0]}), interpreted(grouped, *arrays))

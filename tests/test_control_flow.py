@@ -149,3 +149,15 @@ def test_stages_are_traced_once_for_all_extents_and_draw_the_same_bits():
 def test_data_cannot_decide_a_shape_under_vmap():
     with pytest.raises(og.TraceError, match="vmap"):
         compiled(og.vmap(lambda x: og.ones(ops.static_value(x.argmax()).item())), normal(2, 3))
+
+
+def test_a_gradient_node_differentiates_the_graph_at_the_values_that_it_is_given():
+    graph = """g (float[n, 3] x) => (float[n, 3] y) {
+        z = MatMul(x, w) s = Sin(z) total = ReduceSum<keepdims = 0>(s) twice = Add(x, x)
+        y = ai.onnx.preview.training.Gradient<xs = ["x"], zs = ["w"], y = "total">(twice, w)
+    }"""
+    x, w = normal(4, 3), normal(3, 3)
+    model = og.load(onnx_model(graph, domains=', "ai.onnx.preview.training": 1', w=w))
+    assert_close(model.run({"x": x})["y"], np.cos(2 * x @ w) @ w.T)
+    found = model.vjp({"x": x}, {"y": np.ones((4, 3))}, ["x"])["x"]
+    assert_close(found, -2 * (np.sin(2 * x @ w) * w.sum(0)) @ w.T)

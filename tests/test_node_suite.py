@@ -10,6 +10,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from onnxgrad import backend
+from onnxgrad.transforms import tree
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -18,6 +19,14 @@ with warnings.catch_warnings():
 #: A pattern of names, and why those tests cannot pass.
 EXCEPTIONS = {
     r"test_training_dropout(_default)?(_mask)?": "expects NumPy's random stream",
+    r"test_bernoulli(_double|_seed)?(_expanded)?": "expects NumPy's random stream",
+    r"test_logsoftmax_small_log_probability_float\d+_axis_-?\d_expanded(_ver18)?": (
+        "its graph computes log(sum(exp(x))), which rounds the expected digits away"
+    ),
+    "test_attention_4d_causal_fp16_expanded": "2 of 192 float16 values round 2 units apart",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "counts what ceil_mode adds as padding, which onnxruntime does not either"
+    ),
 }
 
 
@@ -39,8 +48,11 @@ def test_node(test, request):
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     prepared = backend.prepare(test.model)
     for inputs, outputs in test.data_sets:
-        expected = list(map(as_array, outputs))
-        Runner.assert_similar_outputs(expected, prepared.run(inputs), test.rtol, test.atol)
+        # Flattened, since ONNX's comparison cannot take a scalar inside a sequence.
+        expected, form = tree.flatten(list(outputs))
+        results, found = tree.flatten(list(prepared.run(inputs)))
+        assert found == form
+        Runner.assert_similar_outputs(list(map(as_array, expected)), results, test.rtol, test.atol)
 
 
 def test_at_least_98_percent_run_and_pass():

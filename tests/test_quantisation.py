@@ -160,14 +160,9 @@ def test_dynamic_products_have_the_dequantised_gradient(body):
     assert_close(input_gradient(proto, x, dy), dy @ ((w.astype("f4") - zero) * scale).T)
 
 
-SCALES_TRAIN = pytest.mark.xfail(
-    reason="a vector that feeds Mul is taken for a weight", strict=True
-)
-
-
 @pytest.mark.parametrize(
     ("body", "channels"),
-    [(DYNAMIC, ()), pytest.param(DYNAMIC, (5,), marks=SCALES_TRAIN), (FUSED, (5,))],
+    [(DYNAMIC, ()), (DYNAMIC, (5,)), (FUSED, (5,))],
     ids=["spelled", "spelled by channel", "fused"],
 )
 def test_the_scales_of_dynamic_products_stay_fixed(body, channels):

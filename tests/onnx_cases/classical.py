@@ -104,7 +104,7 @@ CASES = [
         "LinearClassifier",
         [X],
         outputs=2,
-        judge="reference",  # For one row of coefficients onnxruntime skips the transform.
+        judge="reference",
         coefficients=WEIGHTS[:3],
         intercepts=[0.1],
         classlabels_ints=[0, 1],

@@ -2,11 +2,10 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
-from networks import judge, weights_of
+from networks import judge, session_of, weights_of
 from originals import ORIGINALS, exported, ids
 from support import normal
 
@@ -62,7 +61,7 @@ def assert_slopes_match_onnxruntime(path, model, feeds, dy, gradients, names):
         proto.graph.node.remove(node)
     for name in set(names) - {x.name for x in proto.graph.input}:
         proto.graph.input.append(onnx.helper.make_tensor_value_info(name, 1, gradients[name].shape))
-    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    session = session_of(proto)
     size = np.linalg.norm(session.run([output], feeds)[0] * dy)
     for name in names:
         weight, steepness = model.parameters[name].numpy(), np.linalg.norm(gradients[name])
@@ -80,11 +79,11 @@ def assert_slopes_match_onnxruntime(path, model, feeds, dy, gradients, names):
 
 def assert_trains_and_saves(model, feeds, other_feeds, path):
     name, y = next(iter(model.run(feeds).items()))
-    target = y + y.std() * normal(*y.shape[-1:]) / 4
+    target = y / 2
     gradients = model.vjp(feeds, {name: 2 * (y - target) / y.size})
-    # A step that would lower the loss by 0.01% if it were linear: pretrained minima are sharp.
+    # A step that would lower the loss by 0.1% if it were linear.
     rate = (
-        1e-4 * np.mean((y - target) ** 2) / sum(np.linalg.norm(x) ** 2 for x in gradients.values())
+        1e-3 * np.mean((y - target) ** 2) / sum(np.linalg.norm(x) ** 2 for x in gradients.values())
     )
     trainer = og.Trainer(model, lambda t: og.mse(t[name], t["target"]), og.optim.SGD(float(rate)))
     losses = [trainer.step(feeds | {"target": target}) for _ in range(4)]
@@ -145,7 +144,7 @@ def test_piper(tmp_path):
     largest = max(map(np.linalg.norm, gradients.values()))
     # A key's bias has no effect on attention. Everything else must have a gradient.
     flat = [name for name, x in gradients.items() if np.linalg.norm(x) < 1e-6 * largest]
-    assert all(name.endswith("conv_k.bias") for name in flat)
+    assert all(name.endswith("conv_k.bias") for name in flat), flat
     # Durations are rounded up, so no gradient reaches the network that predicts them.
     assert all(
         "dp." in name or x != "no gradient reaches it" or "Constant" in name

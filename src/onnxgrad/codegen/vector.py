@@ -228,8 +228,8 @@ class Vec:
         return Vec(self.emitter, self.emitter.intrinsic(name, "i1", (self.type, self.ref)), BOOL)
 
 
-class EvenRamp(Vec):
-    """The integers from `start` on, one a lane, where `start` is even and all are below 2**32."""
+class Ramp(Vec):
+    """The integers from `start` on, one a lane, all of them below 2**32."""
 
     __slots__ = ("start",)
 

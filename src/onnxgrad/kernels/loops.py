@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from onnxgrad import dtypes
 from onnxgrad.codegen import Kernel, Pointer, Variable, Vec, formulas, select
-from onnxgrad.codegen.vector import EvenRamp
+from onnxgrad.codegen.vector import Ramp
 from onnxgrad.dtypes import F32, I64, U8
 from onnxgrad.kernels import slots
 from onnxgrad.kernels.program import (
@@ -257,8 +257,8 @@ class _Writer:
             cursor += index * self.k.word(f"{operand}.index")
         if lanes > 1 and access.strided:
             cursor += self.k.iota(lanes) * self._words[f"{operand}.lane"]
-        elif lanes > 1 and access.source is Source.EVEN_INDEX and index is None:
-            cursor = EvenRamp(cursor, lanes)
+        elif lanes > 1 and access.source is Source.SMALL_INDEX and index is None:
+            cursor = Ramp(cursor, lanes)
         elif lanes > 1 and (scattered or access.source is not Source.MEMORY):
             cursor += self.k.iota(lanes)
         elif lanes > self.narrow and self.nest.streams:

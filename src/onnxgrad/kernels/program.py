@@ -104,7 +104,7 @@ class Source(IntEnum):
     MEMORY = auto()
     WORD = auto()  #: One number, among the arguments.
     INDEX = auto()  #: No data: an element's value is its offset.
-    EVEN_INDEX = auto()  #: The same, where every vector starts at an even offset below 2**32.
+    SMALL_INDEX = auto()  #: The same, where all offsets are below 2**32.
 
 
 #: Bits that say along which kinds of axis something varies.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from onnxgrad import ops
@@ -60,16 +61,29 @@ class Body:
 
 
 def _run(nodes: Sequence[Node], values: MutableMapping[str, Any], watched: Collection[str]) -> None:
-    for node in nodes:
+    for place, node in enumerate(nodes):
         inputs = [values[name] if name else None for name in node.inputs]
         attributes = {
             key: Body(x, values) if isinstance(x, Subgraph) else x
             for key, x in node.attributes.items()
         }
+        if "recompute" in node.definition.signature.parameters:
+            attributes["recompute"] = partial(_recompute, nodes[:place], values)
         with located(node.origin):
             for name, result in zip(node.outputs, _checked(node, inputs, attributes), strict=False):
                 if name:
                     values[name] = ops.watch(result) if name in watched else result
+
+
+def _recompute(
+    nodes: Sequence[Node], values: MutableMapping[str, Any], name: str, given: Mapping[str, Any]
+) -> Any:
+    """What `name` would have been with other values for some tensors."""
+    changed = ChainMap(dict(given), values)
+    for node in nodes:
+        if any(x in changed.maps[0] for x in node.needs) and given.keys().isdisjoint(node.outputs):
+            _run([node], changed, ())
+    return changed[name]
 
 
 def _checked(node: Node, inputs: list[Any], attributes: dict[str, Any]) -> Sequence[Any]:

@@ -43,6 +43,8 @@ def find_weights(network: Network) -> None:
             reason = "a running statistic"
         elif tensor.array.ndim == 0:
             reason = "a plain number"
+        elif any(_scales_integers(node, makers) for node, _ in uses[tensor]):
+            reason = "a quantisation scale"
         elif tensor not in reached:
             reason = (
                 "frequencies of positions" if tensor in through_waves else "no gradient reaches it"
@@ -103,6 +105,11 @@ def _why_no_weight(tensor: Stored, in_layer: bool) -> str | None:
     if array.min() <= _MASK_FILL and np.isin(array, (0, 1, array.min())).all():
         return "a mask"
     return None
+
+
+def _scales_integers(node: Node, makers: dict[str, str]) -> bool:
+    """Dynamic quantisation multiplies the activation's scale by the weight's in a plain Mul."""
+    return node.op_type == "Mul" and "DynamicQuantizeLinear" in map(makers.get, node.inputs)
 
 
 def _is_in_layer(node: Node, makers: dict[str, str]) -> bool:

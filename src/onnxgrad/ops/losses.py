@@ -13,7 +13,7 @@ from onnxgrad.ops.base import Composite, Gradients, canonical_axis, replaced
 from onnxgrad.ops.indexing import subject_of
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
-from onnxgrad.ops.normalization import peak
+from onnxgrad.ops.normalization import shifted_and_log_total
 from onnxgrad.ops.promotion import promote
 
 
@@ -27,9 +27,8 @@ class CrossEntropy(Composite):
         return logits.with_shape(labels.shape)
 
     def _parts(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        shifted = logits - peak(logits, (self.axis,))
-        log_total = ops.log(ops.exp(shifted).sum(self.axis, keepdims=True))
-        return shifted, log_total, ops.positions(logits.shape, self.axis) == labels
+        chosen = ops.positions(logits.shape, self.axis) == labels
+        return *shifted_and_log_total(logits, (self.axis,)), chosen
 
     def decompose(self, logits: Tensor, labels: Tensor) -> Tensor:
         shifted, log_total, chosen = self._parts(logits, labels)

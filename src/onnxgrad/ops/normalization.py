@@ -53,10 +53,19 @@ class Softmax(Rowwise):
         return (y * (dy - self.total(dy * y)),)
 
 
+def shifted_and_log_total(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The peak adds exactly 1 to the total. Kept out of the sum, it cannot round the rest away."""
+    shifted = x - peak(x, axes)
+    at_peak = shifted == 0
+    rest = ops.exp(shifted) - at_peak  # Subtracted, not selected, so that every derivative stays.
+    ties = at_peak.astype(x.dtype).sum(axes, keepdims=True) - 1
+    return shifted, ops.log1p(rest.sum(axes, keepdims=True) + ties)
+
+
 class LogSoftmax(Rowwise):
     def decompose(self, x: Tensor) -> Tensor:
-        shifted = x - peak(x, self.axes)
-        return shifted - ops.log(self.total(ops.exp(shifted)))
+        shifted, log_total = shifted_and_log_total(x, self.axes)
+        return shifted - log_total
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return (dy - ops.exp(y) * self.total(dy),)

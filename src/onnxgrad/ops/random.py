@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxgrad.codegen import Vec, select
-from onnxgrad.codegen.vector import EvenRamp
+from onnxgrad.codegen.vector import Ramp
 from onnxgrad.dtypes import BF16, BOOL, U32, U64, Array, DType, widened
 from onnxgrad.ir import Shape
 from onnxgrad.ops.base import Elementwise
@@ -75,11 +75,16 @@ class Keep(Elementwise):
         return np.where(index & 1, odd, even) >= threshold
 
     def scalar(self, key: Vec, index: Vec, threshold: Vec) -> Vec:
-        if isinstance(index, EvenRamp) and key.lanes == 1:
+        if isinstance(index, Ramp) and key.lanes == 1:
             pairs = index.lanes // 2
-            blocks = (index.start >> 1).to(U32) + Vec.iota(index.emitter, U32, pairs)
+            start = index.start.to(U32)
+            blocks = ((start + 1) >> 1) + Vec.iota(index.emitter, U32, pairs)
             even, odd = threefry(_words(key), (blocks, blocks.like(0)))
             bits: Vec = even.interleave(odd, range(pairs))
+            # After an odd start they come one lane later, behind the end of the block before.
+            _, first = threefry(_words(key), (start >> 1, start.like(0)))
+            later = bits.shuffle([index.lanes, *range(index.lanes - 1)], first.splat(index.lanes))
+            bits = select((start & 1).to(BOOL), later, bits)
         else:
             even, odd = threefry(_words(key), _words(index >> 1))
             bits = select((index & 1).to(BOOL), odd, even)

@@ -176,8 +176,7 @@ def _access(layout: Layout, number: int, loops: Loops) -> Access:
     if source is Source.INDEX and lane == 1:
         spans = zip(layout.shape, layout.strides, strict=True)
         reach = layout.first_index + sum(max(extent * step, 0) for extent, step in spans)
-        if reach < 2**32 and all(step % 2 == 0 for step in (layout.first_index, *rows, *inner)):
-            source = Source.EVEN_INDEX
+        source = Source.SMALL_INDEX if reach < 2**32 else source
     return Access(source, varies, strided=lane not in (0, 1))
 
 

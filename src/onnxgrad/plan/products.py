@@ -101,7 +101,8 @@ def product_launch(
     )
     others = axes([x for x in free if x in b.labels])
     unit = Axis(1, (0, 1, 1, *[0] * (len(epilogue.operands) if epilogue else 0)))
-    columns = others.pop() if others else unit
+    # At some sizes a symbolic last axis has extent 1, and what is left is no row of the result.
+    columns = others.pop() if others and others[-1].strides[C] == 1 else unit
     batch += others
     if columns.strides[B] == 1:
         summed.sort(key=lambda label: -abs(a.stride(label)))

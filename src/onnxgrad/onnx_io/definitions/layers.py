@@ -12,7 +12,6 @@ from onnxgrad.onnx_io.definitions.reductions import root
 from onnxgrad.onnx_io.network import Statistic
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.ops import Tensor, canonical_axis, context
-from onnxgrad.ops.likelihood import precise_log_softmax
 
 onnx_op("MatMul")(ops.matmul)
 
@@ -45,7 +44,7 @@ def _register_softmax(name: str, function: Callable[[Tensor, Any], Tensor]) -> N
 
 
 _register_softmax("Softmax", ops.softmax)
-_register_softmax("LogSoftmax", precise_log_softmax)
+_register_softmax("LogSoftmax", ops.log_softmax)
 
 
 @onnx_op("Hardmax", 13, fixed=ALL_INPUTS)

@@ -9,7 +9,7 @@ from onnxgrad.onnx_io.definitions.operands import choice
 from onnxgrad.onnx_io.registry import onnx_op
 from onnxgrad.ops import Tensor
 from onnxgrad.ops.indexing import subject_of
-from onnxgrad.ops.likelihood import PreciseCrossEntropy, precise_log_softmax
+from onnxgrad.ops.losses import CrossEntropy
 
 
 def _loss(
@@ -66,5 +66,5 @@ def softmax_cross_entropy(
     reduction: str,
     ignore_index: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    loss = _loss(PreciseCrossEntropy(1).apply, scores, labels, weights, reduction, ignore_index)
-    return loss, precise_log_softmax(scores, 1)
+    loss = _loss(CrossEntropy(1).apply, scores, labels, weights, reduction, ignore_index)
+    return loss, ops.log_softmax(scores, 1)

@@ -1,6 +1,7 @@
-"""The update rules of ai.onnx.preview.training, as pure functions of weights and their state."""
+"""ai.onnx.preview.training: update rules as pure functions of weights and state, and Gradient."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from onnxgrad import ops
 from onnxgrad.dtypes import F64
@@ -8,6 +9,7 @@ from onnxgrad.errors import ArgumentError
 from onnxgrad.onnx_io.definitions.operands import choice
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.ops import Tensor
+from onnxgrad.transforms import backward
 
 DOMAIN = "ai.onnx.preview.training"
 
@@ -85,3 +87,14 @@ def momentum(
         return [x - rate.astype(x.dtype) * direction, velocity]
 
     return _update_all(rule, tensors, 1, norm_coefficient)
+
+
+@onnx_op("Gradient", domain=DOMAIN)
+def gradient(
+    *inputs: Tensor, xs: list[str], y: str, zs: Sequence[str] = (), recompute: Any = None
+) -> tuple[Tensor, ...]:
+    """The gradient of the graph's `y` for its `xs`, where those and `zs` have the given values."""
+    watched = list(map(ops.watch, inputs[: len(xs)]))
+    result = recompute(y, dict(zip([*xs, *zs], [*watched, *inputs[len(xs) :]], strict=True)))
+    _, found = backward([result], [ops.ones_like(result)], watched)
+    return tuple(ops.zeros_like(x) if g is None else g for x, g in zip(watched, found, strict=True))
