@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from networks import inputs_of, judge, mlp, mlp_batch, onnx_model, transformer
 from support import assert_close
@@ -176,3 +177,10 @@ def test_the_list_of_operators_is_up_to_date():
         return [line for line in text.splitlines() if line.startswith("|")]
 
     assert rows(page) == rows((ROOT / "docs" / "operators.md").read_text())
+
+
+def test_no_command_writes_over_the_models_external_data(command):
+    onnx.save(mlp(), "x.onnx", save_as_external_data=True, location="weights", size_threshold=50)
+    for line in ("run x.onnx test.npz -o", "train x.onnx test.npz -o", "profile x.onnx --trace"):
+        status, output = command(f"{line} weights")
+        assert status == 1 and "would overwrite" in output

@@ -218,3 +218,117 @@ def test_fork_after_use():
     if (child := os.fork()) == 0:
         os._exit(0 if np.array_equal(big_product(), expected) else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+V = np.arange(3, dtype="f4")
+
+
+def test_the_gradient_at_a_constant():
+    gradient = og.grad(lambda x: og.exp(x * 2).sum())
+    assert_close(
+        [gradient(og.zeros(3)), og.jit(lambda: gradient(np.zeros(3, "f4")))()], [V * 0 + 2] * 2
+    )
+
+
+def test_nested_gradients_at_one_tensor():
+    c = og.tensor(3.0)
+    assert float(og.grad(lambda x: x * og.grad(lambda y: y * y)(c))(c)) == 6
+    assert float(og.grad(lambda x: x * og.value_and_grad(lambda y: y * y)(c)[0])(c)) == 9
+
+
+def test_a_gradient_passes_through_lists_and_is_never_cut_silently():
+    assert_close(og.grad(lambda a: og.sum([[a[0], a[1]], [a[1], 5]]))(V), V * 0 + [1, 2, 0])
+    assert_close(og.grad(np.mean)(V), V * 0 + 1 / 3)
+    with pytest.raises(og.TraceError, match="NumPy cannot pass a gradient"):
+        og.grad(lambda a: np.exp(a).sum() + a.sum())(V)
+    assert_close(
+        og.grad(lambda a: (a * np.exp(og.stop_gradient(a)) * a.numpy()).sum())(V), np.exp(V) * V
+    )
+
+
+@pytest.mark.parametrize(
+    "of_extent",
+    [
+        lambda n: n in {3, 4},
+        lambda n: {2: 5, 3: 6, 4: 7}[n],
+        lambda n: float(np.sqrt(n)) + 2**n + 1.5 / n + (n & 1) + round(n) + sum(divmod(n, 2)),
+        lambda n: int(np.arange(n).sum()) + np.int64(2) * n,
+    ],
+)
+def test_a_dynamic_extent_behaves_as_its_int(of_extent):
+    function = og.jit(lambda x: x.sum() * of_extent(x.shape[0]))
+    for size in (2, 3, 4, 2):
+        assert_close(function(np.ones(size, "f4")), float(size * of_extent(size)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda make: make(np.full(4, 200, np.uint8)).sum(),
+        lambda make: make(np.array([10, 2, -3, 1, 0])) ** make(np.array([18, 61, 3, 999, 256])),
+        lambda make: make(np.array([-1.0, 7.5])) // np.array([np.inf, -2]),
+        lambda make: make(np.array([1.0])) * [0.1],
+        lambda make: make(np.array([255], np.uint8)) == -1,
+        lambda make: make(V > 0) * make(V < 2) + make(V > 5),
+        lambda make: make(V)[np.zeros(0, int)].sum(),
+        lambda make: make(V)[[]],
+        lambda make: make(normal(5, 3, 4))[:, [0, 1], ..., [0, 1]],
+        lambda make: (x := make(normal(5, 3, 4)))[x[..., 0] > 0, 1:],
+    ],
+)
+def test_agreement_with_numpy(function):
+    result, expected = function(og.tensor).numpy(), function(np.asarray)
+    assert result.dtype == expected.dtype
+    assert_close(result, expected, 0)
+
+
+def test_no_function_returns_the_parameter_itself():
+    weight = og.Parameter(V)
+    results = [
+        og.pad(weight, [(0, 0)]),
+        og.clip(weight),
+        og.flip(weight, ()),
+        og.sum(weight, (), True),
+    ]
+    og.jit(lambda parameter: parameter.assign(parameter + 1))(weight)
+    assert_close([*results, weight], [V] * 4 + [V + 1])
+
+
+def test_slopes_of_gated_activations_far_from_zero():
+    def slope(function, x):
+        return og.grad(lambda x: function(x).sum())(x)
+
+    assert_close(
+        slope(lambda x: og.gelu(x, "tanh"), np.array([1e20, -1e20], "f4")), np.array([1.0, 0])
+    )
+    for dtype, x in (("f2", -8), ("f4", -30)):
+        np.testing.assert_allclose(slope(og.silu, np.array([x], dtype)), np.exp(x) * (1 + x), 2e-3)
+
+
+def test_scan_takes_plain_numbers_and_keys_in_any_order():
+    def step(state, x):
+        return {"b": state["b"] * 2, "a": state["a"] + x}, None
+
+    assert_close(og.scan(step, {"a": 0, "b": 1.0}, np.full(3, 0.1))[0], [0.1 + 0.1 + 0.1, 8.0], 0)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: og.scan(lambda state, _: (state, None), 0, length=-1),
+        lambda: og.arange(2.5),
+        lambda: og.pad(np.ones(2, "i1"), [(1, 1)], 300),
+        lambda: og.pad(V, 1),
+        lambda: og.zeros((2**40, 2**40)).numpy(),
+        lambda: og.tensor([1], "foo"),
+        lambda: og.shrink(V, None),
+        lambda: og.dropout_dim(V, None),
+        lambda: og.dropout(V, np.array([0.1, 0.2])),
+        lambda: og.grad(og.sum, (0, -1))(V),
+        lambda: og.Parameter(np.zeros(1, "i1")).assign(np.array([300])),
+        lambda: og.optim.AdamW(betas=0.9),
+    ],
+)
+def test_mistakes_raise_our_errors(mistake):
+    with pytest.raises(og.Error):
+        mistake()

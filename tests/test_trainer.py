@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from networks import (
@@ -231,3 +233,47 @@ def test_a_waiting_tensor_keeps_the_weights_from_before_a_step():
     expected, waiting = model.run({"x": normal(2, 8)}), model({"x": normal(2, 8)})
     og.Trainer(model, optimizer=og.optim.SGD(1.0)).step(mlp_batch())
     assert_close(waiting, expected)
+
+
+def test_labels_never_count_along_the_batch():
+    with pytest.raises(og.ShapeError, match=r"'label' is int64\[3\].*a row each"):
+        og.Trainer(og.load(mlp())).step(mlp_batch(16) | {"label": np.array([15, 9, 4])})
+
+
+def test_a_teacher_is_left_as_it_is():
+    student, feeds = og.load(cnn()), {"x": normal(4, 3, 8, 8)}
+    teacher = copy.deepcopy(student)
+    before = teacher.run(feeds, training=False)
+
+    def objective(model, batch):
+        return og.mse(model(batch)["logits"], 2 * teacher(batch)["logits"])
+
+    og.Trainer(student, objective=objective).step(feeds)
+    assert_same_bits(teacher.run(feeds, training=False), before)
+    assert all((x != weights_of(teacher)[name]).any() for name, x in weights_of(student).items())
+
+
+def test_a_loss_function_is_weighed_by_its_targets_and_fit_leaves_nothing_waiting():
+    graph = "g (float[n, length, 2] x) => (float[n, length, 3] y) { y = MatMul(x, w) }"
+    models = [og.load(onnx_model(graph, w=normal(2, 3))) for _ in range(3)]
+    losses = ["cross_entropy", lambda t: og.cross_entropy(t["y"], t["label"], axis=-1)]
+    batches = [{"x": normal(2, n, 2), "label": np.ones((2, n), int)} for n in (2, 9)]
+    for model, loss in zip(models, losses, strict=False):
+        list(map(og.Trainer(model, loss, og.optim.SGD(1.0), accumulate=2).step, batches))
+    assert_close(*map(weights_of, models[:2]))
+    og.Trainer(models[2], accumulate=4).fit(batches[1], batch_size=1)
+    assert (weights_of(models[2])["w"] != normal(2, 3)).all()
+
+
+def test_adam_starts_afresh_for_a_weight_that_joins_later():
+    model, optimizer = og.load(mlp()), og.optim.Adam(0.01)
+    og.Trainer(model, optimizer=optimizer, train="*2").fit(mlp_batch(), epochs=200)
+    og.Trainer(model, optimizer=optimizer).step(mlp_batch())
+    assert_close(abs(weights_of(model)["w1"] - normal(24, 8)).max(), 0.01)
+
+
+def test_numpy_cannot_cut_the_gradient_of_a_loss():
+    with pytest.raises(og.TraceError, match="onnxgrad's functions"):
+        og.Trainer(og.load(mlp()), lambda t: np.exp(t["logits"]).sum() + t["z"].sum()).step(
+            mlp_batch()
+        )

@@ -150,3 +150,17 @@ def test_an_embedding_stored_again_transposed_is_reported_and_can_be_tied(shape,
     assert_close(judge(tmp_path / "tied.onnx", feeds), model.run(feeds))
     with pytest.raises(og.ArgumentError, match="no parameter matches"):
         model.tie("table", "head")
+
+
+def test_nothing_that_was_compiled_outlives_an_edit():
+    graph = "g (float[n] x) => (float[n] y) { h = Mul(x, a) y = Mul(h, b) }"
+    model, x = (
+        og.load(onnx_model(graph, a=np.full(1, 2, "f4"), b=np.full(1, 3, "f4"))),
+        np.ones(2, "f4"),
+    )
+    function, trainer = og.jit(lambda x: model({"x": x})["y"]), og.Trainer(model, "mse")
+    assert_close([function(x), trainer.evaluate({"x": x, "t": x})["loss"]], [6 * x, 25.0])
+    model.tie("a", "b")
+    assert_close([function(x), model.run({"x": x})["y"]], [4 * x] * 2)
+    with pytest.raises(og.ArgumentError, match="edited"):
+        trainer.evaluate({"x": x, "t": x})

@@ -12,9 +12,9 @@ from onnxgrad.errors import FileError
 
 
 def check_writable(path: Path) -> None:
-    if path.is_dir():
+    if os.path.isdir(path):
         raise FileError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise FileError(f"cannot write {path}: there is no folder {path.parent}")
     if not os.access(path.parent, os.W_OK):
         raise FileError(f"cannot write {path}: its folder is read-only")
@@ -27,7 +27,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
-            if path.exists():
+            if os.path.exists(path):
                 shutil.copymode(path, partial)
             yield file
             file.flush()

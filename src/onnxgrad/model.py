@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from onnxgrad import onnx_io, ops
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.errors import ArgumentError, DTypeError, InputError, ShapeError, UnsupportedError
-from onnxgrad.names import listed, matching, near
+from onnxgrad.names import as_names, listed, matching, near
 from onnxgrad.onnx_io import Network, Port, feeds, sharing
 from onnxgrad.onnx_io.execute import stored_value
 from onnxgrad.ops import Parameter, Tensor, context
@@ -146,6 +147,8 @@ class Model:
 
     def save(self, path: str | os.PathLike[str], keep_dropout: bool = False) -> None:
         """Write the graph as it was loaded, with the present weights, in inference mode."""
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"a model is saved to a path, not to {path!r}")
         with self.engine.lock:
             onnx_io.write_network(self.network, Path(path), keep_dropout)
 
@@ -164,6 +167,7 @@ class Model:
         return first
 
     def _replace(self, network: Network) -> None:
+        context.edits[0] += 1
         self.network, self._functions = network, BoundedCache(_KEPT_FUNCTIONS)
 
     def conformed(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -183,7 +187,7 @@ class Model:
         return {**feeds.as_mapping(inputs), _SEED: context.seed_bits(seed)}
 
     def _known(self, names: Sequence[str] | None, default: Collection[str]) -> tuple[str, ...]:
-        chosen = (names,) if isinstance(names, str) else tuple(default if names is None else names)
+        chosen = as_names(default if names is None else names)
         for name in chosen:
             if name not in self.network.names:
                 raise InputError(
@@ -223,10 +227,13 @@ class Model:
         def on_examples(examples: dict[str, Tensor]) -> dict[str, Tensor]:
             return onnx_io.execute(self.network, fed | replaced | examples, watched)
 
+        mode = context.mode.get()
+        own = mode if mode.trained is self else context.Mode(mode.training, mode.keys)
         try:
-            if not baked:
-                return on_examples({})
-            each = vmap(on_examples)({name: ops.expand_dims(fed[name], 1) for name in baked})
+            with context.setting(context.mode, own):
+                if not baked:
+                    return on_examples({})
+                each = vmap(on_examples)({name: ops.expand_dims(fed[name], 1) for name in baked})
         except ShapeError as error:
             shown = ", ".join(f"{name!r} is {type}" for name, type in types.items())
             raise ShapeError(f"{error} (of the inputs, {shown})") from error
@@ -263,6 +270,12 @@ class Model:
         _, found = backward([tensors[name] for name in sinks], cotangents, wrt)
         gradients = zip(sources, wrt, found, strict=True)
         return {name: ops.zeros_like(x) if g is None else g for name, x, g in gradients}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        """A model with weights of its own: a frozen teacher, for one."""
+        engine = self.engine
+        own = Engine(engine.threads, engine.target.name, engine.disabled, engine.debug)
+        return Model(copy.deepcopy(self.network, memo), own)
 
     def __repr__(self) -> str:
         count = sum(parameter.storage.size for parameter in self.parameters.values())

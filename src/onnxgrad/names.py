@@ -22,10 +22,19 @@ def near(name: object, known: Collection[str]) -> str:
     return f"the nearest are: {listed(difflib.get_close_matches(str(name), known, 4, cutoff=0))}"
 
 
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    several = (
+        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    )
+    if not all(isinstance(name, str) for name in several):
+        raise ArgumentError(f"expected a name or a list of names, not {names!r}")
+    return several
+
+
 def matching(patterns: str | Iterable[str], known: Mapping[str, str]) -> set[str]:
     """What `known` has for the names that any of the globs matches. Each must match something."""
     found: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in as_names(patterns):
         matches = {known[name] for name in known if name == pattern or fnmatchcase(name, pattern)}
         if not matches:
             raise ArgumentError(f"no parameter matches {pattern!r}; {near(pattern, known)}")

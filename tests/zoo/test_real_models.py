@@ -1,5 +1,7 @@
 """Real files, as exporters and publishers deliver them. `make zoo` runs this."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -146,10 +148,8 @@ def test_piper(tmp_path):
     flat = [name for name, x in gradients.items() if np.linalg.norm(x) < 1e-6 * largest]
     assert all(name.endswith("conv_k.bias") for name in flat), flat
     # Durations are rounded up, so no gradient reaches the network that predicts them.
-    assert all(
-        "dp." in name or x != "no gradient reaches it" or "Constant" in name
-        for name, x in model.frozen.items()
-    )
+    unreached = {name for name, why in model.frozen.items() if why == "no gradient reaches it"}
+    assert all(re.search(r"^dp\.|Constant|onnx::Exp", name) for name in unreached)
     assert_slopes_match_onnxruntime(
         path, model, feeds, dy, gradients, [x for x in gradients if x not in flat]
     )

@@ -1,5 +1,6 @@
 """What several commands share."""
 
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from onnxgrad.data import Examples
+from onnxgrad.data.arrays import Examples, check_count
 from onnxgrad.dtypes import F32, FLOATS, Array
 from onnxgrad.errors import ArgumentError, InputError
 from onnxgrad.files import check_writable
@@ -41,7 +42,7 @@ def check_output(output: Path, *kept: Path | None) -> None:
     """Fail before the work rather than after it, and never over a file that is being read."""
     check_writable(output)
     for path in kept:
-        if path is not None and output.exists() and path.exists() and output.samefile(path):
+        if path is not None and os.path.exists(output) and path.exists() and output.samefile(path):
             raise ArgumentError(f"the output would overwrite {path}")
 
 
@@ -91,6 +92,7 @@ def made_up(model: Model, batch_size: int, extent: int) -> dict[str, Array]:
 
     `extent` is for the dynamic axes other than the first.
     """
+    check_count("batch_size", batch_size)
     rng, arrays = np.random.default_rng(0), {}
     for name, port in model.inputs.items():
         axes = enumerate(port.shape or ())

@@ -5,8 +5,11 @@ from typing import Annotated
 
 import typer
 
+from onnxgrad import ops
 from onnxgrad.cli import common
 from onnxgrad.data import read_npz
+from onnxgrad.dtypes import FLOATS
+from onnxgrad.errors import ArgumentError
 from onnxgrad.files import replacing
 from onnxgrad.model import Model, load
 from onnxgrad.ops import Tensor
@@ -15,6 +18,7 @@ from onnxgrad.runtime import Function
 from onnxgrad.runtime.profile import Profile
 from onnxgrad.train import Trainer
 from onnxgrad.train.objectives import Batch
+from onnxgrad.transforms import tree
 
 
 def profile(
@@ -42,9 +46,9 @@ def profile(
     threads: common.Threads = None,
 ) -> None:
     """Time a training step of MODEL by ONNX node, and show its memory plan."""
-    for output in filter(None, (trace, arena, plan, graph)):
-        common.check_output(output, model_path, data)
     model = load(model_path, device, threads=threads, disable=disable or ())
+    for output in filter(None, (trace, arena, plan, graph)):
+        common.check_output(output, data, *model.network.paths)
     arrays = common.made_up(model, batch_size, extent=64) if data is None else read_npz(data)
     labelled = not inference and (target or not arrays.keys() <= model.network.inputs.keys())
     target = common.find_target(model, arrays, target) if labelled else None
@@ -58,7 +62,7 @@ def profile(
             model, loss or common.default_loss(batch[target]), memory_limit=memory_limit
         )
     else:
-        common.note("no target: the loss is the mean square of the first output")
+        common.note("no target: the loss is the mean square of the first float output")
         subject = Trainer(model, objective=_mean_square, memory_limit=memory_limit)
     if graph is not None:
         shown = subject.graph(batch, after)
@@ -75,7 +79,10 @@ def profile(
 
 
 def _mean_square(model: Model, batch: Batch) -> Tensor:
-    return (next(iter(model(batch).values())) ** 2).mean()
+    reals = [y for y in tree.flatten(model(batch))[0] if y.dtype in FLOATS]
+    if not reals:
+        raise ArgumentError("the model has no float output to train; use --inference")
+    return ops.mean(reals[0] ** 2)
 
 
 def _write(path: Path, text: str) -> None:

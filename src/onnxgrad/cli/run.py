@@ -9,7 +9,7 @@ import typer
 from onnxgrad.cli import common
 from onnxgrad.data import Examples, read_npz, write_npz
 from onnxgrad.dtypes import Array
-from onnxgrad.errors import ShapeError
+from onnxgrad.errors import ShapeError, UnsupportedError
 from onnxgrad.model import Model, load
 from onnxgrad.train.progress import Progress
 
@@ -26,8 +26,11 @@ def run(
     debug: Annotated[bool, typer.Option(help="Name the first node that makes a NaN.")] = False,
 ) -> None:
     """Run MODEL on DATA."""
-    common.check_output(output, model_path, data)
     model = load(model_path, device, threads=threads, debug=debug)
+    common.check_output(output, data, *model.network.paths)
+    for port in model.outputs.values():
+        if port.around:
+            raise UnsupportedError(f"{port.name!r} is a {port}, which .npz cannot hold; use Python")
     inputs = common.select(model, read_npz(data), None)
     results = model.run(inputs) if batch_size is None else _in_batches(model, inputs, batch_size)
     write_npz(output, results)

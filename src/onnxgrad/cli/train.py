@@ -43,10 +43,10 @@ def train(
     debug: Annotated[bool, typer.Option(help="Name the first node that makes a NaN.")] = False,
 ) -> None:
     """Fine-tune MODEL on DATA."""
-    common.check_output(output, data, validation)
     if optimizer not in OPTIMIZERS:
         raise ArgumentError(f"the optimizers are {', '.join(OPTIMIZERS)}, not {optimizer!r}")
     model, arrays = load(model_path, device, threads=threads, debug=debug), read_npz(data)
+    common.check_output(output, data, validation, *model.network.paths[1:])
     target = common.find_target(model, arrays, target)
     examples = common.select(model, arrays, target)
     held_out = None if validation is None else common.select(model, read_npz(validation), target)

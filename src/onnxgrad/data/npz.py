@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxgrad.dtypes import BF16, F32, Array
+from onnxgrad.dtypes import BF16, F32, STORAGE, Array
 from onnxgrad.errors import FileError, InputError
 from onnxgrad.files import replacing
+
+_UNSPELLED = STORAGE | {BF16}
 
 
 def read_npz(path: Path) -> dict[str, Array]:
@@ -32,10 +34,9 @@ def read_npz(path: Path) -> dict[str, Array]:
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Unlike `numpy.savez`, takes any names. The format has no bfloat16, so that is widened."""
+    """Unlike `numpy.savez`, takes any names. Types that the format lacks become float32."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(
-                    entry, array.astype(F32) if array.dtype == BF16 else array
-                )
+                kind = str if array.dtype.hasobject else F32 if array.dtype in _UNSPELLED else None
+                np.lib.format.write_array(entry, np.asarray(array, kind), allow_pickle=False)

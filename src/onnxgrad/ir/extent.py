@@ -8,6 +8,7 @@ traced stays valid for every size at which the guards hold.
 from __future__ import annotations
 
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -66,13 +67,24 @@ class Quotient:
         return resolve(self.numerator, binding) // (resolve(self.denominator, binding) or 1)
 
     def __repr__(self) -> str:
-        return f"(({self.numerator})//({self.denominator}))"
+        return f"(({self.numerator!r})//({self.denominator!r}))"
+
+
+def _pinning(method: str) -> Callable[..., Any]:
+    """What only an int can do is done by the current value, under a guard."""
+
+    def operate(self: Dim, *others: Any) -> Any:
+        kind = float if any(isinstance(x, float) for x in others) else int
+        return getattr(kind(self), method)(*[int(x) if _is_extent(x) else x for x in others])
+
+    return operate
 
 
 class Dim:
     """An extent that depends on input axes. It behaves as the int it currently stands for."""
 
     __slots__ = ("_hash", "terms", "value")
+    __array_priority__ = 10  # Keeps `numpy.int64(2) * extent` symbolic.
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
@@ -151,11 +163,17 @@ class Dim:
     def __truediv__(self, other: Any) -> Any:
         return self._as_number(operator.truediv, other)
 
-    def __rtruediv__(self, other: Any) -> Any:
-        return other / int(self)
-
     def __pow__(self, other: Any) -> Any:
         return self._as_number(operator.pow, other)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    __rtruediv__, __rpow__ = _pinning("__rtruediv__"), _pinning("__rpow__")
+    __and__, __or__, __xor__ = _pinning("__and__"), _pinning("__or__"), _pinning("__xor__")
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __lshift__, __rshift__ = _pinning("__lshift__"), _pinning("__rshift__")
+    __rlshift__, __round__ = _pinning("__rlshift__"), _pinning("__round__")
 
     def _as_number(self, operation: Callable[[Any, Any], Any], other: Any) -> Any:
         """Non-integer arithmetic pins the extent. Tensors get their turn to keep it symbolic."""
@@ -197,8 +215,16 @@ class Dim:
         return self.value
 
     def __hash__(self) -> int:
-        # Structural, so that a dictionary look-up compares only equal polynomials: no guard.
-        return self._hash
+        # To the compiler it is its polynomial, so that a look-up needs no guard. To any other
+        # code it is the int, or `extent in {3, 4}` would be false at every size.
+        is_compiler = sys._getframe(1).f_globals.get("__name__", "").startswith("onnxgrad.")
+        return self._hash if is_compiler else hash(int(self))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(int(self), dtype)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
 
     def __repr__(self) -> str:
         parts = [

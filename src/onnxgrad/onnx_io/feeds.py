@@ -114,7 +114,10 @@ def baked_batch(network: Network, types: Mapping[str, TensorType]) -> list[str]:
         if types[name].shape[0] != types[baked[0]].shape[0]:
             pair = f"{baked[0]!r} is {types[baked[0]]} and {name!r} is {types[name]}"
             raise InputError(f"{pair}: their batch sizes differ")
-    return baked
+    # Beside those, an input with a dynamic first axis of that extent has a row for each example.
+    size = types[baked[0]].shape[:1] if baked else None
+    dynamic = (name for name in types if isinstance((network.inputs[name].shape or (0,))[0], str))
+    return baked + [name for name in dynamic if types[name].shape[:1] == size]
 
 
 def dynamic_axes(network: Network) -> dict[str, list[int]]:

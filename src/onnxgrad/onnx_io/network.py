@@ -13,14 +13,20 @@ from onnxgrad.onnx_io.registry import Definition
 from onnxgrad.ops import Parameter
 
 
-class Statistic(Parameter):
-    """A running mean or variance: training changes it, but not by its gradient."""
+class Weight(Parameter):
+    """A parameter of a file. Only a trainer of that model trains it: a teacher stays as it is."""
 
     __slots__ = ()
 
     @property
     def trains(self) -> bool:
         return False
+
+
+class Statistic(Weight):
+    """A running mean or variance: training changes it, but not by its gradient."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True)

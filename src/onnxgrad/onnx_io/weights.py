@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxgrad.dtypes import FLOATS, widened
 from onnxgrad.onnx_io.aliases import GENERATED, find_aliases
-from onnxgrad.onnx_io.network import Network, Node, Statistic, Stored, Uses, every_node
+from onnxgrad.onnx_io.network import Network, Node, Statistic, Stored, Uses, Weight, every_node
 from onnxgrad.ops import Parameter
 
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
@@ -53,7 +53,7 @@ def find_weights(network: Network) -> None:
             reason = _why_no_weight(
                 tensor, any(_is_in_layer(node, makers) for node, _ in uses[tensor])
             )
-        kind = Parameter if reason is None else Statistic if statistics == [True] else None
+        kind = Weight if reason is None else Statistic if statistics == [True] else None
         if kind is not None and type(tensor.contents) is not kind:
             tensor.contents = kind(
                 tensor.array.astype(widened(tensor.dtype), copy=False), tensor.name

@@ -72,9 +72,6 @@ from onnxgrad.ops.indexing import (
     Gather,
     Scatter,
     checked_indices,
-    pick,
-    slice_like_python,
-    subscript,
     take,
     take_along_axis,
     take_at,
@@ -149,7 +146,8 @@ from onnxgrad.ops.reductions import (
     reduce_prod,
     reduce_sum,
 )
-from onnxgrad.ops.static import is_static, static_value
+from onnxgrad.ops.static import carries_gradient, is_static, static_value
+from onnxgrad.ops.subscripts import pick, slice_like_python, subscript
 from onnxgrad.ops.transcendental import Erf, Sqrt, cos, erf, exp, log, log1p, sin, sqrt, tanh
 from onnxgrad.ops.views import (
     Alias,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,8 @@ class Pointwise(Composite):
 
     @classmethod
     def of(cls, x: Any) -> Tensor:
-        return cls().apply(*promote(x, floating=True))
+        (x,) = promote(x, floating=True)
+        return cls().apply(x.astype(widened(x.dtype))).astype(x.dtype)
 
 
 class Gelu(Pointwise):
@@ -112,6 +114,10 @@ class GeluSlope(RealFunction):
         return (dy * _DENSITY_AT_ZERO * ops.exp(x * x * -0.5) * (2 - x * x),)
 
 
+class _SigmoidAgain(Sigmoid):
+    """Never merged with the forward pass's, which therefore keeps only x."""
+
+
 class TanhGelu(Pointwise):
     """GELU's approximation x * (1 + tanh(u)) / 2, which is x * sigmoid(2u)."""
 
@@ -122,11 +128,9 @@ class TanhGelu(Pointwise):
         return x * sigmoid(2 * self.SCALE * (x + self.CUBIC * x**3))
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        # As in Silu's, nothing here is shared with the forward pass.
-        square = -x * x
-        rest = sigmoid(x * (square * self.CUBIC - 1) * (2 * self.SCALE))
-        slope = (1 - 3 * self.CUBIC * square) * (2 * self.SCALE)
-        return (dy * (1 - rest) * (1 + x * rest * slope),)
+        x = ops.clip(x, -20, 20)  # The slope is 0 or 1 by then, and the cube must not overflow.
+        gate = _SigmoidAgain.of(2 * self.SCALE * (x + self.CUBIC * x**3))
+        return (dy * gate * (1 + x * (1 - gate) * 2 * self.SCALE * (1 + 3 * self.CUBIC * x * x)),)
 
 
 class Silu(Pointwise):
@@ -134,9 +138,8 @@ class Silu(Pointwise):
         return x * sigmoid(x)
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        # 1 - sigmoid(x), so as to share nothing with the forward pass, which then keeps only x.
-        rest = sigmoid(-x)
-        return (dy * (1 - rest) * (1 + x * rest),)
+        gate = _SigmoidAgain.of(x)
+        return (dy * gate * (1 + x * (1 - gate)),)
 
 
 class Softplus(Pointwise):
@@ -157,7 +160,7 @@ def shrink(x: Any, lambd: float = 0.5, bias: float = 0.0) -> Tensor:
     x = as_tensor(x)
     if x.dtype not in NUMBERS:
         raise DTypeError(f"shrink takes numbers, not {x.dtype}")
-    if math.isnan(lambd) or math.isnan(bias):
+    if not all(isinstance(n, Real) and not math.isnan(n) for n in (lambd, bias)):
         raise ArgumentError(f"shrink needs numbers, not lambd={lambd} and bias={bias}")
     op = Shrink(float(lambd), float(bias))
     return op.apply(x) if x.dtype in FLOATS else op.apply(x.astype(F64)).astype(x.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxgrad import ops
 from onnxgrad.codegen import Vec, formulas, select
-from onnxgrad.dtypes import ALL, FLOATS, Array
+from onnxgrad.dtypes import ALL, BOOL, FLOATS, Array
 from onnxgrad.ops.base import Elementwise, Gradients
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
@@ -158,7 +158,8 @@ class Round(Elementwise):
 
 
 def add(a: Any, b: Any) -> Tensor:
-    return Add().apply(*align(a, b))
+    a, b = align(a, b)
+    return a | b if a.dtype == BOOL else Add().apply(a, b)
 
 
 def subtract(a: Any, b: Any) -> Tensor:
@@ -166,7 +167,8 @@ def subtract(a: Any, b: Any) -> Tensor:
 
 
 def multiply(a: Any, b: Any) -> Tensor:
-    return Mul().apply(*align(a, b))
+    a, b = align(a, b)
+    return a & b if a.dtype == BOOL else Mul().apply(a, b)
 
 
 def divide(a: Any, b: Any) -> Tensor:
@@ -198,9 +200,9 @@ def mod(a: Any, b: Any) -> Tensor:
 
 def floor_divide(a: Any, b: Any) -> Tensor:
     a, b = align(a, b)
-    if a.dtype in FLOATS:
-        return rint((a - mod(a, b)) / b)
-    return truncated_divide(a, b) - (mod(a, b) != fmod(a, b))
+    rest = fmod(a, b)
+    toward_zero = rint((a - rest) / b) if a.dtype in FLOATS else truncated_divide(a, b)
+    return subtract(toward_zero, (rest != 0) & ((rest < 0) != (b < 0)))
 
 
 def power(x: Any, exponent: Any) -> Tensor:
@@ -215,8 +217,12 @@ def power(x: Any, exponent: Any) -> Tensor:
     x, exponent = align(x, exponent)
     if x.dtype in FLOATS:
         return Pow().apply(x, exponent)
-    real = Pow().apply(x.astype(np.float64), exponent.astype(np.float64))
-    return ops.where(exponent < 0, real * (abs(x) == 1), rint(real)).astype(x.dtype)
+    # By squaring. From 128 on, every base but 0, 1 and -1 has long overflowed.
+    result, base = ops.ones_like(x), x
+    rest = ops.where(exponent > 127, 126 + (exponent & 1), exponent)
+    for bit in range(7):
+        result, base = ops.where((rest & (1 << bit)) != 0, result * base, result), base * base
+    return ops.where((exponent < 0) & (abs(x) != 1), 0, result)
 
 
 def maximum(a: Any, b: Any) -> Tensor:

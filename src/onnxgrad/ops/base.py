@@ -102,7 +102,7 @@ def check_axes(axes: Sequence[int], x: TensorType) -> None:
 
 
 def canonical_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
+    if not hasattr(axis, "__index__") or not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is out of range for a tensor with {rank} axes")
     return int(axis % rank)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxgrad.dtypes import U64, Array
 from onnxgrad.errors import ArgumentError
-from onnxgrad.ir import Input, TensorType, Value
+from onnxgrad.ir import Extent, Input, TensorType, Value
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import constant
 from onnxgrad.ops.random import fold_in
@@ -45,8 +45,8 @@ class Mode:
     keys: KeyStream | None = None
     #: What BatchNormalization nodes do: "update", "frozen", or None for what the file says.
     batch_norm: str | None = None
-    #: Whether running statistics are written back. Only a trainer does that.
-    commits_statistics: bool = False
+    #: The model whose running statistics are written back, and to which `batch_norm` applies.
+    trained: object = None
 
 
 @dataclass
@@ -63,6 +63,9 @@ class Trace:
     reads: dict[Parameter, Value] = field(default_factory=dict)
     writes: dict[Parameter, Value] = field(default_factory=dict)
 
+    #: How many targets each loss has averaged over.
+    targets: list[Extent] = field(default_factory=list)
+
     def owns(self, value: Value) -> bool:
         """Whether `value` is one of its inputs, rather than one of a trace inside it."""
         return value in (self.entropy.root.value, *self.arguments, *self.reads.values())
@@ -70,6 +73,8 @@ class Trace:
 
 mode: ContextVar[Mode] = ContextVar("mode", default=Mode())  # noqa: B039 (it is immutable)
 trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+#: Changes whenever a model's graph is edited, which outdates what `jit` has traced.
+edits = [0]
 #: While a gradient is being taken, values that are read keep their history.
 differentiating: ContextVar[bool] = ContextVar("differentiating", default=False)
 

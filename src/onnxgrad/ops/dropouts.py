@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from onnxgrad.dtypes import BOOL, FLOATS, widened
 from onnxgrad.errors import ArgumentError, DTypeError, ShapeError
 from onnxgrad.ir import MultiOp, Shape, TensorType, hint
@@ -67,7 +69,7 @@ def apply_dropout(
 ) -> list[Tensor]:
     """[y] or [y, mask], in the given mode rather than the surrounding one."""
     x = as_tensor(x)
-    if isinstance(ratio, str) or not hasattr(ratio, "__float__") or not 0 <= float(ratio) <= 1:
+    if not hasattr(ratio, "__float__") or np.size(ratio) != 1 or not 0 <= float(ratio) <= 1:
         raise ArgumentError(f"a dropout ratio is a number from 0 to 1, not {ratio!r}")
     if x.dtype not in FLOATS:
         raise DTypeError(f"dropout takes floats, not {x.dtype}")

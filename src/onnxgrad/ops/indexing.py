@@ -10,15 +10,15 @@ import numpy as np
 
 from onnxgrad import ops
 from onnxgrad.dtypes import I64, INTEGERS, Array
-from onnxgrad.errors import ArgumentError, DTypeError, RangeError, ShapeError
-from onnxgrad.ir import Dim, Extent, Input, TensorType, Value, hint
+from onnxgrad.errors import DTypeError, RangeError, ShapeError
+from onnxgrad.ir import Extent, Input, TensorType, Value
 from onnxgrad.ops.base import Gradients, TensorOp, canonical_axis, replaced
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
 from onnxgrad.ops.logic import Cast
 from onnxgrad.ops.promotion import broadcast
 from onnxgrad.ops.reductions import Reduce, Sum
-from onnxgrad.ops.views import View, broadcast_to, expand_dims, moveaxis, slice_axis
+from onnxgrad.ops.views import View, broadcast_to, moveaxis
 
 
 def _check_indices(axis: int, x: TensorType, indices: TensorType) -> None:
@@ -144,69 +144,3 @@ def take_at(x: Tensor, indices: list[Any], axis: int = 0) -> Tensor:
         flat = flat * extent + index
     merged = (*x.shape[:axis], math.prod(extents), *x.shape[axis + len(indices) :])
     return take(x.reshape(merged), flat, axis)
-
-
-def slice_like_python(x: Tensor, axis: int, start: Any, stop: Any, step: Any = None) -> Tensor:
-    """`x[start:stop:step]` along `axis`. The ends may be None, negative or out of range."""
-    extent, step = x.shape[axis], 1 if step is None else int(step)
-    if step == 0:
-        raise ArgumentError("a slice's step cannot be 0")
-    low, high = (0, extent) if step > 0 else (-1, extent - 1)
-
-    def clamped(end: Any, default: Extent) -> Any:
-        if end is None:
-            return default
-        (end,) = ops.as_shape(end)
-        end = end + extent if end < 0 else end
-        return high if end >= high else low if end < low else end
-
-    first = clamped(start, low if step > 0 else high)
-    span = (clamped(stop, high if step > 0 else low) - first) * (1 if step > 0 else -1)
-    if span <= 0:
-        return slice_axis(x, axis, 0, 0)
-    count = (span + abs(step) - 1) // abs(step)
-    return slice_axis(x, axis, first, count, 1 if count == 1 else step)
-
-
-def pick(x: Tensor, axis: int, index: Extent) -> Tensor:
-    """`x[index]` along `axis`, for an index that is known while tracing."""
-    extent = x.shape[axis]
-    if not -extent <= index < extent:
-        raise RangeError(f"the index {hint(index)} is out of range for axis {axis} of {x.type}")
-    return slice_axis(x, axis, index + extent if index < 0 else index, 1).squeeze(axis)
-
-
-def subscript(x: Tensor, key: Any) -> Tensor:
-    """`x[key]` with integers, slices, None, an ellipsis and arrays of integers, as in NumPy."""
-    items = list(key) if isinstance(key, tuple) else [key]
-    ellipses = [place for place, item in enumerate(items) if item is ...]
-    unnamed = x.ndim - sum(item is not None and item is not ... for item in items)
-    if unnamed < 0 or len(ellipses) > 1:
-        raise ShapeError(f"{x.type} has too few axes for the subscript {key!r}")
-    for place in ellipses:
-        items[place : place + 1] = [slice(None)] * unnamed
-
-    def is_integer(item: Any) -> bool:
-        return isinstance(item, int | np.integer | Dim) and not isinstance(item, bool)
-
-    # Beside an array, NumPy treats an integer as an array too.
-    advanced = [item is not None and not isinstance(item, slice) for item in items]
-    has_arrays = any(flag and not is_integer(i) for flag, i in zip(advanced, items, strict=True))
-    arrays: dict[int, Any] = {}
-    axis = 0
-    for item in items:
-        if item is None:
-            x = expand_dims(x, axis)
-        elif isinstance(item, slice):
-            x = slice_like_python(x, axis, item.start, item.stop, item.step)
-        elif has_arrays:
-            arrays[axis] = item
-        else:
-            x, axis = pick(x, axis, item), axis - 1
-        axis += 1
-    if not arrays:
-        return Tensor(x.value)
-    if max(arrays) - min(arrays) < len(arrays):
-        return take_at(x, list(arrays.values()), min(arrays))
-    rest = [axis for axis in range(x.ndim) if axis not in arrays]
-    return take_at(x.transpose(*arrays, *rest), list(arrays.values()))

@@ -13,7 +13,7 @@ from onnxgrad.errors import ArgumentError, ShapeError
 from onnxgrad.ir import Extent, Shape, TensorType, same
 from onnxgrad.ops.base import Gradients, TensorOp, canonical_axis, replaced
 from onnxgrad.ops.lazy import Tensor
-from onnxgrad.ops.leaves import as_tensor
+from onnxgrad.ops.leaves import as_tensor, literal
 from onnxgrad.ops.promotion import promote
 from onnxgrad.ops.views import Ints, Slice, check_inside, expand_dims, slice_axis
 
@@ -81,8 +81,12 @@ class Concat(TensorOp):
 def pad(x: Any, widths: Sequence[tuple[Extent, Extent]], fill: float = 0) -> Tensor:
     """Add (before, after) elements along each axis. A negative width removes elements."""
     y = as_tensor(x)
-    if len(widths) != y.ndim:
-        raise ShapeError(f"{y.type} needs {y.ndim} pairs of widths, not {len(widths)}")
+    pairs = isinstance(widths, Sequence) and all(
+        isinstance(x, Sequence) and len(x) == 2 for x in widths
+    )
+    if not pairs or len(widths) != y.ndim:
+        raise ShapeError(f"{y.type} needs {y.ndim} pairs of widths, not {widths!r}")
+    literal(fill, y.dtype)  # Refuses a fill that the type cannot hold.
     shape = tuple(n + before + after for n, (before, after) in zip(y.shape, widths, strict=True))
     if any(n < 0 for n in shape):
         raise ShapeError(f"the widths {list(widths)} remove more than {y.type} has")

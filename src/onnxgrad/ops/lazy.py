@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxgrad import ops
 from onnxgrad.dtypes import Array, DType
-from onnxgrad.errors import ShapeError
+from onnxgrad.errors import ArgumentError, ShapeError, TraceError
 from onnxgrad.ir import Extent, Shape, TensorType, Value
 
 Axes = int | Sequence[int] | None
@@ -27,6 +27,26 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Ten
 
 def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     return _operator(name), _operator(name, reflected=True)
+
+
+def _reduction(name: str) -> Callable[..., Tensor]:
+    def reduce(
+        self: Tensor,
+        axis: Axes = None,
+        keepdims: bool = False,
+        *,
+        dtype: Any = None,
+        out: None = None,
+    ) -> Tensor:
+        """`dtype` and `out` are what NumPy passes when it is given a tensor."""
+        if out is not None:
+            raise ArgumentError("a tensor cannot be written to `out`")
+        result: Tensor = getattr(ops, name)(
+            self if dtype is None else self.astype(dtype), axis, keepdims
+        )
+        return result
+
+    return reduce
 
 
 def _listed(arguments: tuple[Any, ...]) -> Any:
@@ -72,12 +92,20 @@ class Tensor:
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         """The caller's own copy; or, with `copy=False`, a read-only view."""
+        if ops.carries_gradient(self):
+            raise TraceError(
+                "NumPy cannot pass a gradient on: use onnxgrad's functions on this tensor, or read "
+                "it with .numpy() if no gradient is meant to flow"
+            )
         view = Tensor.reader(self.value).view()
         view.flags.writeable = False
         return np.array(view, dtype, copy=copy is not False)
 
     def numpy(self) -> Array:
-        return self.__array__()
+        return Tensor.reader(self.value).copy()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -152,23 +180,10 @@ class Tensor:
     def squeeze(self, axis: Axes = None) -> Tensor:
         return ops.squeeze(self, axis)
 
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return ops.reduce_sum(self, axis, keepdims)
-
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return ops.mean(self, axis, keepdims)
-
-    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return ops.reduce_max(self, axis, keepdims)
-
-    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return ops.reduce_min(self, axis, keepdims)
-
-    def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return ops.reduce_prod(self, axis, keepdims)
-
-    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
-        return ops.argmax(self, axis, keepdims)
-
-    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
-        return ops.argmin(self, axis, keepdims)
+    sum = _reduction("reduce_sum")
+    mean = _reduction("mean")
+    max = _reduction("reduce_max")
+    min = _reduction("reduce_min")
+    prod = _reduction("reduce_prod")
+    argmax = _reduction("argmax")
+    argmin = _reduction("argmin")

@@ -88,7 +88,7 @@ def as_dtype(dtype: Any) -> DType:
 def as_array(data: Any, dtype: Any = None) -> Array:
     """A contiguous copy of `data`. Python's floats become float32."""
     try:
-        array = np.array(data, dtype, order="C")
+        array = np.array(data, None if dtype is None else as_dtype(dtype), order="C")
     except (ValueError, OverflowError) as error:
         raise ArgumentError(f"not an array of numbers: {error}") from error
     if dtype is None and array.dtype == F64 and not hasattr(data, "__array__"):
@@ -107,11 +107,21 @@ def tensor(data: Any, dtype: Any = None) -> Tensor:
         return Tensor(data.value) if dtype is None else ops.cast(data, dtype)
     if isinstance(data, Dim):
         return literal(data, I64 if dtype is None else as_dtype(dtype))
+    if isinstance(data, list | tuple) and _holds_tensors(data):
+        stacked = ops.stack(ops.promote(*data))
+        return stacked if dtype is None else stacked.astype(dtype)
     return constant(as_array(data, dtype))
 
 
+def _holds_tensors(items: Sequence[Any]) -> bool:
+    return any(
+        _holds_tensors(x) if isinstance(x, list | tuple) else isinstance(x, Tensor) for x in items
+    )
+
+
 def as_tensor(data: Any) -> Tensor:
-    return data if isinstance(data, Tensor) else tensor(data)
+    """For a parameter, its present value."""
+    return data if type(data) is Tensor else tensor(data)
 
 
 def literal(number: float | Dim, dtype: DType) -> Tensor:
@@ -144,7 +154,7 @@ def ones_like(x: Tensor) -> Tensor:
 
 
 def arange(length: Extent) -> Tensor:
-    return Tensor(Iota(max(length, 0))())
+    return Tensor(Iota(max(*ops.as_shape([length]), 0))())
 
 
 def positions(shape: Shape, axis: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxgrad.codegen import Vec, formulas, select
-from onnxgrad.dtypes import ALL, BITS, BOOL, F64, FLOATS, STORAGE, Array, DType
+from onnxgrad.dtypes import ALL, BITS, BOOL, F64, FLOATS, I64, STORAGE, Array, DType
 from onnxgrad.errors import DTypeError, Error, RangeError
 from onnxgrad.ir import Extent, TensorType
 from onnxgrad.ops.base import Elementwise, Gradients
@@ -181,8 +181,15 @@ def require(
     return Require(complaint, bound, subject, error).apply(x, ok)
 
 
+def _comparable(a: Any, b: Any) -> list[Tensor]:
+    try:
+        return align(a, b)
+    except DTypeError:  # A number that the tensor's type cannot hold can still be compared with.
+        return align(*[x.astype(I64) if isinstance(x, Tensor) else x for x in (a, b)])
+
+
 def equal(a: Any, b: Any) -> Tensor:
-    return Equal().apply(*align(a, b))
+    return Equal().apply(*_comparable(a, b))
 
 
 def not_equal(a: Any, b: Any) -> Tensor:
@@ -190,11 +197,11 @@ def not_equal(a: Any, b: Any) -> Tensor:
 
 
 def less(a: Any, b: Any) -> Tensor:
-    return Less().apply(*align(a, b))
+    return Less().apply(*_comparable(a, b))
 
 
 def less_equal(a: Any, b: Any) -> Tensor:
-    return LessEqual().apply(*align(a, b))
+    return LessEqual().apply(*_comparable(a, b))
 
 
 def bitwise_and(a: Any, b: Any) -> Tensor:

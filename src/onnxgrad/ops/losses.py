@@ -9,6 +9,7 @@ from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS, I64, widened
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import TensorType
+from onnxgrad.ops import context
 from onnxgrad.ops.base import Composite, Gradients, canonical_axis, replaced
 from onnxgrad.ops.indexing import subject_of
 from onnxgrad.ops.lazy import Tensor
@@ -53,10 +54,16 @@ def class_axis(logits: Tensor, labels: Tensor, axis: int | None = None) -> int:
     raise ShapeError(f"{pair}: labels need the logits' shape without the class axis")
 
 
+def _count(targets: Tensor) -> None:
+    if (recording := context.trace.get()) is not None:
+        recording.targets.append(targets.size)
+
+
 def cross_entropy(logits: Any, labels: Any, axis: int | None = None) -> Tensor:
     """The mean cross-entropy of unnormalised `logits` against integer class `labels`."""
     (logits,), labels = promote(logits, floating=True), as_tensor(labels)
     subject = subject_of(labels)
+    _count(labels)
     if labels.dtype in FLOATS:
         raise DTypeError(f"{subject}class labels must be integers, not {labels.dtype}")
     axis = class_axis(logits, labels, axis)
@@ -75,6 +82,7 @@ def mse(prediction: Any, target: Any) -> Tensor:
             f"{subject_of(target)}the target is {target.type} and the prediction "
             f"{prediction.type}: they need the same shape"
         )
+    _count(target)
     dtype = widened(prediction.dtype)
     error = prediction.astype(dtype) - target.astype(dtype)
     return ops.mean(error * error)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.dtypes import FLOATS
+from onnxgrad.dtypes import F64, FLOATS
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import Input, Value
 from onnxgrad.memory import aligned_zeros
@@ -60,7 +60,9 @@ class Parameter(Tensor):
 
     def assign(self, data: Any) -> None:
         """Set the contents. Floats of another width are converted; the shape must be the same."""
-        new = data if isinstance(data, Tensor) else tensor(data)
+        new = tensor(
+            data, self.dtype if isinstance(data, float | list) and self.dtype == F64 else None
+        )
         label = f"the parameter {self.name!r}" if self.name else "the parameter"
         if new.shape != self.shape:
             raise ShapeError(f"{label} is {self.type}, and cannot be assigned {new.type}")
@@ -69,6 +71,8 @@ class Parameter(Tensor):
         recording = context.trace.get()
         if recording is None:
             contents = Tensor.reader(new.value)
+            if self.dtype not in FLOATS and (contents.astype(self.dtype) != contents).any():
+                raise DTypeError(f"{label} is {self.type}, and cannot hold these values")
             self.detach()
             self.storage[...] = contents
         else:
@@ -76,7 +80,7 @@ class Parameter(Tensor):
             recording.writes[self] = new.astype(self.dtype).value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parameter, (self.storage, self.name)
+        return type(self), (self.storage, self.name)
 
     def __repr__(self) -> str:
         return f"Parameter({self.type}" + (f", {self.name!r})" if self.name else ")")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from onnxgrad import ops
-from onnxgrad.dtypes import BOOL, F32, FLOATS, I64, DType
+from onnxgrad.dtypes import BOOL, F32, F64, FLOATS, I64, DType
 from onnxgrad.errors import ShapeError
 from onnxgrad.ir import Dim, Shape, hint, same
 from onnxgrad.ops.lazy import Tensor
-from onnxgrad.ops.leaves import as_tensor, literal
+from onnxgrad.ops.leaves import as_tensor, literal, tensor
 
 
 def _is_number(x: Any) -> bool:
@@ -31,7 +31,8 @@ def _promote_pair(a: DType, b: DType) -> DType:
 
 def promote(*operands: Any, floating: bool = False) -> list[Tensor]:
     """Tensors of one element type. Plain numbers adapt to the tensors beside them."""
-    items = [x if _is_number(x) else as_tensor(x) for x in operands]
+    wide = any(getattr(x, "dtype", None) == F64 and not _is_number(x) for x in operands)
+    items = [x if _is_number(x) else tensor(x, F64) if wide else as_tensor(x) for x in operands]
     dtype = functools.reduce(_promote_pair, [x.dtype for x in items if isinstance(x, Tensor)], BOOL)
     if dtype not in FLOATS:
         if floating or any(isinstance(x, float | np.floating) for x in items):

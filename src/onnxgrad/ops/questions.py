@@ -7,7 +7,7 @@ other, so later calls run the stages in turn and trace nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,8 @@ class DataDependent(TraceError):
         names = ", ".join(repr(x.op.name) for x in inputs if isinstance(x.op, Input) and x.op.name)
         super().__init__(
             f"a value that depends on {names or 'an argument'} is needed while the function is "
-            "traced; inside jit, vmap and scan, data cannot decide a shape or a branch"
+            "traced; use onnxgrad's functions on it. Inside jit, vmap and scan, data cannot decide "
+            "a shape or a branch"
         )
 
 
@@ -66,11 +67,16 @@ def on_host(function: Callable[..., Sequence[Array]], *tensors: Tensor) -> list[
     are known. `function` is kept and called for other data: it must hold no tensor and no `Dim`.
     """
     if not trace_inputs([x.value for x in tensors]):
-        return list(map(tensor, function(*map(np.asarray, tensors))))
+        return list(map(tensor, function(*map(Tensor.numpy, tensors))))
     results: list[Tensor] = _ask(
         tensors, lambda *xs: [np.asarray(y, order="C") for y in function(*xs)]
     )
     return results
+
+
+def boxed(items: Iterable[Any], shape: tuple[int, ...]) -> Array:
+    """An array of objects. `numpy.array` would pin each `Dim` to its value."""
+    return np.fromiter(items, object).reshape(shape)
 
 
 def _spelled(array: Array) -> Any:
@@ -89,6 +95,4 @@ def contents_of(x: Tensor) -> Array:
     answer, shape = asked[x.value], tuple(map(int, x.shape))
     if isinstance(answer, bytes):
         return np.frombuffer(answer, x.dtype).reshape(shape)
-    return np.array([n.shape[0] if isinstance(n, Tensor) else n for n in answer], object).reshape(
-        shape
-    )
+    return boxed((n.shape[0] if isinstance(n, Tensor) else n for n in answer), shape)

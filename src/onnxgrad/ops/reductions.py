@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from onnxgrad import dtypes, ops
-from onnxgrad.dtypes import BOOL, I64, Array, DType, widened
+from onnxgrad.dtypes import I64, Array, DType, widened
 from onnxgrad.errors import ShapeError
 from onnxgrad.ir import Extent, Shape, TensorType, same
 from onnxgrad.ops.arithmetic import Add, Max, Min, Mul
@@ -64,8 +64,8 @@ class Reduce(TensorOp):
     @classmethod
     def of(cls, x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
         x = as_tensor(x)
-        if x.dtype == BOOL and BOOL not in cls.combine.accepts:
-            x = x.astype(I64)
+        if x.dtype in dtypes.BITS and not issubclass(cls, Extreme):
+            x = x.astype(dtypes.U64 if x.dtype.kind == "u" else I64)  # As in NumPy.
         axes = canonical_axes(axis, x.ndim)
         y = cls(axes).apply(x) if axes else x
         return y if keepdims else ops.squeeze(y, axes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.dtypes import BOOL, INTEGERS, Array
+from onnxgrad.dtypes import BOOL, FLOATS, INTEGERS, Array
 from onnxgrad.ir import Dim, Input, MultiOp, Value, hint, topological
 from onnxgrad.ir.value import bind
 from onnxgrad.ops import context
@@ -16,9 +16,9 @@ from onnxgrad.ops.joining import Concat
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import Extents, Literal
 from onnxgrad.ops.logic import Cast, Comparison, Require, Where
-from onnxgrad.ops.questions import contents_of, trace_inputs
+from onnxgrad.ops.questions import boxed, contents_of, trace_inputs
 from onnxgrad.ops.reductions import Reduce
-from onnxgrad.ops.views import View
+from onnxgrad.ops.views import StopGradient, View, Watch
 
 #: Their NumPy meanings also hold for arrays of `Dim`s, given concrete indices and conditions.
 _SYMBOLIC = View | Concat | Gather | Where | Require | Comparison | Add | Sub | Mul | Neg | Abs
@@ -52,7 +52,7 @@ def static_value(x: Tensor) -> Array:
     if any(isinstance(value.op, Input) for value in values):
         return _tidy(contents_of(x), x.value)
     if context.trace.get() is None and any(map(_is_heavy, values)):
-        return np.asarray(x)
+        return x.numpy()
     known: dict[Value, Any] = {}
     with np.errstate(all="ignore"):
         for value in values:
@@ -66,7 +66,7 @@ def static_value(x: Tensor) -> Array:
 
 
 def _tidy(result: Any, value: Value) -> Array:
-    array = np.array(result, object) if isinstance(result, Dim) else np.asarray(result)
+    array = boxed([result], ()) if isinstance(result, Dim) else np.asarray(result)
     if array.dtype == object and any(isinstance(item, Dim) for item in array.flat):
         return array
     return array.astype(value.type.dtype, copy=False)
@@ -80,9 +80,9 @@ def _evaluate(value: Value, operands: list[Any]) -> Any:
     integral = value.type.dtype in INTEGERS or value.type.dtype == BOOL
     match value.op:
         case Extents(items):
-            return np.array(items, object)
+            return boxed(items, (len(items),))
         case Literal(number) if value.type.dtype in INTEGERS:
-            return np.array(number, object)
+            return boxed([number], ())
         case op if integral and any(map(_is_symbolic, operands)):
             if isinstance(op, Cast) and op.dtype in INTEGERS:
                 return operands[0]
@@ -98,3 +98,14 @@ def _evaluate(value: Value, operands: list[Any]) -> Any:
         x if isinstance(source.op, MultiOp) else x.astype(source.type.dtype) for x, source in pairs
     ]
     return value.op.bind(_Pin()).evaluate(*pinned)
+
+
+def carries_gradient(x: Tensor) -> bool:
+    """Whether a gradient that is being taken could flow through `x`."""
+
+    def blocks(value: Value) -> bool:
+        is_real = value.type.dtype in FLOATS or isinstance(value.op, MultiOp)
+        return not is_real or isinstance(value.op, StopGradient)
+
+    reached = topological([x.value], blocks) if context.differentiating.get() else []
+    return any(isinstance(value.op, Watch) for value in reached)

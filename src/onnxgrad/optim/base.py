@@ -32,6 +32,7 @@ class Optimizer:
         self._rate = Parameter(np.zeros((), F64), "learning rate")
         self._steps = Parameter(np.zeros((), I64), "steps")
         self._state: dict[tuple[Parameter, str], Parameter] = {}
+        self._counts: dict[Parameter, Parameter] = {}
         self._last_rate: object = None
         self.refresh()
 
@@ -56,8 +57,13 @@ class Optimizer:
     def apply(self, gradients: Mapping[Parameter, Tensor]) -> None:
         """Take one step, as part of the function that is being traced."""
         self._steps.assign(self._steps + 1)
+        # Parameters that are first trained together share a count, which starts from there.
+        count = Parameter(np.zeros((), F64), "steps")
+        counts = {x: self._counts.setdefault(x, count) for x in gradients}
+        for shared in dict.fromkeys(counts.values()):
+            shared.assign(shared + 1)
         for parameter, gradient in gradients.items():
-            parameter.assign(self.update(parameter, gradient, self._rate, self._steps.astype(F64)))
+            parameter.assign(self.update(parameter, gradient, self._rate, counts[parameter]))
 
     def update(self, weight: Parameter, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
         """The new weight. `rate` and `step`, which counts from 1, are float64 scalars."""

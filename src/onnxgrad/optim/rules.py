@@ -45,6 +45,8 @@ class Adam(Optimizer):
         weight_decay: float = 0,
     ) -> None:
         super().__init__(lr)
+        if not isinstance(betas, tuple | list) or len(betas) != 2:
+            raise ArgumentError(f"betas is a pair of numbers, not {betas!r}")
         self.betas = check_range("betas[0]", betas[0], 1), check_range("betas[1]", betas[1], 1)
         self.eps = check_range("eps", eps)
         self.weight_decay = check_range("weight_decay", weight_decay)

@@ -41,4 +41,4 @@ def _multiply_and_sum(value: Value, dot: Dot) -> Tensor:
         return ops.expand_dims(ordered, [i for i, label in enumerate(order) if label not in labels])
 
     left, right = map(spread, tensors(value), (dot.left, dot.right))
-    return (left * right).sum([order.index(label) for label in dot.summed])
+    return (left * right).sum([order.index(label) for label in dot.summed]).astype(left.dtype)

@@ -6,7 +6,7 @@ Each of these ops has a gradient that is cheaper, and keeps less, than that of i
 import math
 from collections.abc import Iterator
 
-from onnxgrad.dtypes import F32, F64, FLOATS
+from onnxgrad.dtypes import F32, F64
 from onnxgrad.ir import Graph, Result, Rule, Value, rewrite, rule, same
 from onnxgrad.ops import (
     Add,
@@ -118,7 +118,7 @@ def _gelu_of(gate: Value, x: Value) -> Gelu | TanhGelu | None:
 @rule(Mul)
 def recognise_gelu(value: Value) -> Value | None:
     """0.5 * x * gate(x), with the three factors in any order."""
-    if value.type.dtype not in FLOATS:
+    if value.type.dtype not in (F32, F64):
         return None
     for pair, third in _either_order(value, Mul):
         for first, second in _either_order(pair, Mul):
@@ -135,7 +135,7 @@ def recognise_gelu(value: Value) -> Value | None:
 @rule(Mul)
 def recognise_silu(value: Value) -> Value | None:
     for x, gate in _either_order(value, Mul):
-        if isinstance(gate.op, Sigmoid) and gate.inputs[0] is x:
+        if isinstance(gate.op, Sigmoid) and gate.inputs[0] is x and x.type.dtype in (F32, F64):
             return Silu()(x)
     return None
 

@@ -44,6 +44,7 @@ from onnxgrad.ops import (
     Tensor,
     Transpose,
     View,
+    Watch,
     Where,
 )
 from onnxgrad.ops.views import inverse, permuted
@@ -66,6 +67,8 @@ def _is_constant(value: Value) -> bool:
             case Literal(number):
                 return not isinstance(number, Dim)
             case Slice(_, starts) if any(isinstance(start, Dim) for start in starts):
+                return False
+            case Watch():
                 return False
             case View():
                 value = value.inputs[0]

@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 
 from onnxgrad.dtypes import DType
-from onnxgrad.kernels.program import Combine, Program, Read, Source, Store
-from onnxgrad.ops import Reduce
+from onnxgrad.kernels.program import Apply, Combine, Program, Read, Source, Store
+from onnxgrad.ops import Cast, Reduce
 from onnxgrad.ops.views import Ints
 from onnxgrad.plan.fitting import Fitted, Geometry, Layout, Machine, fit
 from onnxgrad.plan.regions import Buffer, Check, Launch, Offsets, Region, Word
@@ -106,7 +106,15 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
 def _drop_empty_work(nest: Nest) -> bool:
     """Leave only the stores of empty reductions, if there are any, and nothing that loads."""
     stores = tuple(store for store in nest.program.stores if not store.inner)
-    nest.program = Program(nest.program.steps, stores)
+    steps = list(nest.program.steps)
+    empty: set[int] = set()
+    for number, step in enumerate(steps):
+        reads_nothing = isinstance(step, Read) and nest.operands[step.operand].size == 0
+        if reads_nothing or (not isinstance(step, Combine) and empty.intersection(step.inputs)):
+            empty.add(number)
+            if number in nest.checks:  # There is nothing to check.
+                steps[number] = Apply(Cast(step.dtype), step.dtype, step.inputs[:1])
+    nest.program = Program(tuple(steps), stores)
     for number, region in enumerate(nest.operands[: nest.program.reads]):
         if region.size == 0:
             nest.operands[number] = Region.filled(np.zeros((), region.dtype), region.shape)

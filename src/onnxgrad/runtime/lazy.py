@@ -9,10 +9,11 @@ import numpy as np
 
 from onnxgrad import ops
 from onnxgrad.bounded import BoundedCache
-from onnxgrad.dtypes import Array
+from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.errors import TraceError
 from onnxgrad.ir import Graph, Input, MultiOp, Result, Value, close, topological
 from onnxgrad.ops import Bundle, Call, Constant, Tensor, context
+from onnxgrad.ops.questions import trace_inputs
 from onnxgrad.runtime.debug import make_executable
 from onnxgrad.runtime.engine import current_engine
 from onnxgrad.runtime.executable import Executable
@@ -27,6 +28,10 @@ def read(value: Value) -> Array:
     """The contents of `value`. The caller must not write to them."""
     if not _is_known(value):
         if context.trace.get() is not None:
+            if value.type.dtype in FLOATS and (inputs := trace_inputs([value])):
+                raise ops.DataDependent(
+                    inputs
+                )  # Every step would be traced anew, with no gradient.
             return np.asarray(ops.static_value(Tensor(value)), value.type.dtype)
         pending = topological([value], _is_known)
         if any(isinstance(x.op, Input) for x in pending):

@@ -15,6 +15,8 @@ from onnxgrad.passes.recompute import Recomputation, Rung
 from onnxgrad.plan import Plan, make_plan
 from onnxgrad.runtime.engine import Engine
 
+_ADDRESSABLE = 1 << 56
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -70,6 +72,8 @@ class Program:
             return make_plan(graph, binding, self._updates, engine.target, engine.threads)
 
         plan = plan_of(fused)
+        if max([plan.peak_bytes, *(y.buffer.size for y in plan.outputs)]) > _ADDRESSABLE:
+            raise MemoryLimitError("this call needs more memory than any machine has")
         if memory_limit is None or plan.peak_bytes <= memory_limit:
             return plan
         if self._ladder is not None:  # One from another size will usually do, and is slow to make.

@@ -13,7 +13,7 @@ from onnxgrad.ir import Extent
 from onnxgrad.model import Model
 from onnxgrad.names import listed, near
 from onnxgrad.onnx_io import feeds
-from onnxgrad.ops import Tensor
+from onnxgrad.ops import Tensor, context
 
 Batch: TypeAlias = Mapping[str, Tensor]
 
@@ -82,7 +82,13 @@ def _cross_entropy(model: Model, batch: Batch) -> Measured:
     named = Named(model, batch)
     logits, labels = named.tensors[_logits_name(model)], _target(named, "cross_entropy")
     loss = ops.cross_entropy(logits, labels)
-    right = logits.argmax(ops.class_axis(logits, labels)) == labels
+    axis = ops.class_axis(logits, labels)
+    if axis == 0 and labels.ndim:
+        (name,) = named.others
+        raise ShapeError(
+            f"{name!r} is {labels.type} and the logits are {logits.type}: it needs a row each"
+        )
+    right = logits.argmax(axis) == labels
     return Measured(loss, labels.size, {"accuracy": right.astype("float64").mean()})
 
 
@@ -100,8 +106,14 @@ def _custom(function: Callable[[Batch], Any], batch: Batch) -> Measured:
     if not isinstance(loss, Tensor) or loss.dtype not in FLOATS or loss.size != 1:
         shown = loss.type if isinstance(loss, Tensor) else type(loss).__name__
         raise ShapeError(f"a loss is a tensor of one float, not {shown}; take its mean")
-    examples = next((x.shape[0] for x in batch.values() if x.shape), 1)
-    return Measured(loss.reshape(()), examples, {})
+    # It is weighed by the targets of the first of our losses that it uses, or else by examples.
+    recording = context.trace.get()
+    counts = [
+        *(recording.targets if recording else ()),
+        *(x.shape[0] for x in batch.values() if x.shape),
+        1,
+    ]
+    return Measured(loss.reshape(()), counts[0], {})
 
 
 def make_objective(
@@ -112,10 +124,14 @@ def make_objective(
     if objective is not None:
         if loss is not None:
             raise ArgumentError("give a loss or an objective, not both")
+        if not callable(objective):
+            raise ArgumentError(
+                f"objective is a function of the model and a batch, not {objective!r}"
+            )
         return partial(_custom, partial(objective, model))
     if callable(loss):
         return partial(_custom, lambda batch: loss(Named(model, batch)))
     name = "cross_entropy" if loss is None else loss
-    if name not in LOSSES:
+    if not isinstance(name, str) or name not in LOSSES:
         raise ArgumentError(f"there is no loss {name!r}; {near(name, LOSSES)}, or give a function")
     return partial(LOSSES[name], model)

@@ -12,6 +12,7 @@ from onnxgrad import ops
 from onnxgrad.dtypes import F64, U64
 from onnxgrad.errors import ArgumentError, InputError, NonFiniteError
 from onnxgrad.ir import located
+from onnxgrad.model import Model
 from onnxgrad.names import listed
 from onnxgrad.ops import Parameter, Tensor, context
 from onnxgrad.optim import Optimizer
@@ -26,8 +27,9 @@ class Step:
     objective: Objective
     optimizer: Optimizer
     trained: list[Parameter]
-    #: Parameters that the objective reads are trained too, unless they are among these.
-    left_alone: set[Parameter] | None
+    #: Whether parameters that belong to no model are trained too, if the objective reads them.
+    trains_others: bool
+    model: Model
     key: Parameter
     clip_norm: float | None
     batch_norm: str | None
@@ -43,7 +45,7 @@ class Step:
         if {x.size == 0 for x in batch.values() if x.shape} == {True}:
             raise InputError("the batch is empty")
         keys = context.KeyStream(ops.fold_in(self.key, self.batches))
-        with context.setting(context.mode, context.Mode(True, keys, self.batch_norm, True)):
+        with context.setting(context.mode, context.Mode(True, keys, self.batch_norm, self.model)):
             loss, count, _ = self.objective(batch)
         loss, gradients = self._differentiate(loss, recording)
         if self.accumulates:
@@ -59,8 +61,8 @@ class Step:
 
     def _differentiate(self, loss: Tensor, recording: context.Trace) -> tuple[Tensor, Gradients]:
         trained = dict.fromkeys(self.trained)
-        if self.left_alone is not None:
-            trained |= {x: None for x in recording.reads if x.trains and x not in self.left_alone}
+        if self.trains_others:
+            trained |= {x: None for x in recording.reads if x.trains}
         wrt = [Tensor(recording.reads.get(x) or x.value) for x in trained]
         (loss,), found = backward([loss], [ops.ones_like(loss)], wrt)
         pairs = list(zip(trained, found, strict=True))

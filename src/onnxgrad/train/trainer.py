@@ -65,7 +65,6 @@ class Trainer:
         check_count("accumulate", accumulate)
         limit = None if memory_limit is None else int(check_range("memory_limit", memory_limit))
         self.model = model
-        self.optimizer = optimizer or AdamW()
         chosen = set(model.parameters) if train is None else model.matching(train)
         chosen -= model.matching(freeze or ())
         #: The model's parameters that are trained.
@@ -74,12 +73,13 @@ class Trainer:
             more = f" ({len(doubts) - 1} more: see onnxgrad inspect)" * (len(doubts) > 1)
             warnings.warn(doubts[0] + more, stacklevel=2)
         self._network = model.network
-        self._accumulate, self._epochs = accumulate, 0
+        self._accumulate, self._waiting, self._epochs = accumulate, 0, 0
         self._step = step = Step(
             make_objective(model, loss, objective),
-            self.optimizer,
+            optimizer or AdamW(),
             list(self.parameters.values()),
-            set(model.parameters.values()) if train is None else None,
+            train is None,
+            model,
             Parameter(context.seed_bits(seed), "seed"),
             None if clip_norm is None else check_range("clip_norm", clip_norm),
             batch_norm,
@@ -95,17 +95,24 @@ class Trainer:
         self._add_up = compile(partial(step, updates=False), memory_limit=limit)
         self._measure = compile(partial(_measure, step))
 
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._step.optimizer
+
     def step(self, batch: Mapping[str, Any]) -> float:
         """Train on one batch, and give its loss. Every `accumulate`th call updates the weights."""
+        return self._take(batch, self._waiting + 1 == self._accumulate)
+
+    def _take(self, batch: Mapping[str, Any], updates: bool) -> float:
+        self._check_unedited()
+        self._step.optimizer.refresh()
+        loss, _ = (self._update if updates else self._add_up)(batch)
+        self._waiting = 0 if updates else self._waiting + 1
+        return float(loss)
+
+    def _check_unedited(self) -> None:
         if self.model.network is not self._network:
-            raise ArgumentError(
-                "the model has been edited since this trainer was made: make a new one"
-            )
-        self.optimizer.refresh()
-        updates = (
-            self._accumulate == 1 or (int(self._step.batches.storage) + 1) % self._accumulate == 0
-        )
-        return float((self._update if updates else self._add_up)(batch)[0])
+            raise ArgumentError("the model was edited after this trainer was made: make a new one")
 
     def plan(self, batch: Mapping[str, Any]) -> Plan:
         """What a step on such a batch launches, and the memory that it takes. Nothing is run."""
@@ -159,13 +166,17 @@ class Trainer:
             return f"epoch {self._epochs + 1}  loss {total / seen:.4f}"
 
         for batch, count in examples.batches(batch_size, shuffle):
-            total, seen = total + count * self.step(batch), seen + count
+            seen += count
+            # An epoch's last batch updates, however few have been accumulated.
+            loss = self._take(batch, True) if seen == examples.count else self.step(batch)
+            total += count * loss
             shown.advance(describe)
         self._epochs += 1
         return total / seen
 
     def evaluate(self, data: Mapping[str, Any], batch_size: int = 32) -> dict[str, float]:
         """The mean loss in inference mode, and the accuracy if the loss is "cross_entropy"."""
+        self._check_unedited()
         totals: dict[str, float] = {}
         targets = 0
         for batch, _ in Examples(_conformed(self.model, data)).batches(batch_size):

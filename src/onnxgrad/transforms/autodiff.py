@@ -10,6 +10,7 @@ from onnxgrad.dtypes import FLOATS
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import (
     Extent,
+    Graph,
     Input,
     MultiOp,
     Result,
@@ -20,6 +21,7 @@ from onnxgrad.ir import (
     rebuild,
     replay,
     rewrite,
+    rule,
     same,
     topological,
 )
@@ -63,15 +65,31 @@ def _prepare(outputs: list[Value], wrt: list[Value]) -> list[Value]:
         return (x.serial < since and number_of(x) is None) or isinstance(x.op, opaque)
 
     graph, free = close([], [*outputs, *wrt], is_free)
-    tags = {x: tag for tag, x in enumerate(graph.outputs[len(outputs) :])}
+    graph = _retagged(graph, {x: n for n, x in enumerate(graph.outputs[len(outputs) :], 1)})
+    rules = [
+        expand.inline_calls,
+        _drop_idle_watch,
+        *simplify.RULES,
+        *recognise.RULES,
+        _decompose,
+        keep_history,
+    ]
+    return replay(_retagged(rewrite(simplify.drop_unused_results(graph), rules), {}), free)
 
-    def retag(old: Value, inputs: list[Value]) -> Value:
-        if isinstance(old.op, Watch):
-            return Watch(tags[old])(*inputs) if old in tags else inputs[0]
-        return old.with_inputs(inputs)
 
-    rules = [expand.inline_calls, *simplify.RULES, *recognise.RULES, _decompose, keep_history]
-    return replay(rewrite(simplify.drop_unused_results(rebuild(graph, retag)), rules), free)
+@rule(Watch)
+def _drop_idle_watch(value: Value) -> Value | None:
+    return value.inputs[0] if value.op == Watch(0) else None
+
+
+def _retagged(graph: Graph, tags: dict[Value, int]) -> Graph:
+    """Only this gradient's points have a tag, and only while equal values are being merged."""
+
+    def visit(old: Value, inputs: list[Value]) -> Value:
+        is_watch = isinstance(old.op, Watch)
+        return Watch(tags.get(old, 0))(*inputs) if is_watch else old.with_inputs(inputs)
+
+    return rebuild(graph, visit)
 
 
 def _decompose(value: Value) -> Value | list[Value] | None:

@@ -23,12 +23,14 @@ def value_and_grad(
     The gradient is for the arguments `argnums`, each a tensor or a nest of them, and has their
     form. With `has_aux`, `function` returns (scalar, anything), and so does the value.
     """
-    places = [argnums] if isinstance(argnums, int) else list(argnums)
+    places = list(argnums) if isinstance(argnums, Sequence) else [argnums]
 
     @functools.wraps(function)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= place < len(args) for place in places):
             raise ArgumentError(f"argnums is {argnums}, but there are {len(args)} arguments")
+        if len({place % len(args) for place in places}) < len(places):
+            raise ArgumentError(f"argnums is {argnums}, which names an argument twice")
         start = next_serial()
         leaves, structure = tree.flatten([args[place] for place in places])
         watched = [ops.watch(ops.as_tensor(leaf)) for leaf in leaves]
@@ -48,7 +50,7 @@ def value_and_grad(
         shared = iter(_computed_together([y, *extras, *filled], start))
         value = (next(shared), tree.unflatten(extra_structure, shared))
         gradients = tree.unflatten(structure, shared)
-        chosen = gradients[0] if isinstance(argnums, int) else tuple(gradients)
+        chosen = tuple(gradients) if isinstance(argnums, Sequence) else gradients[0]
         return value if has_aux else value[0], chosen
 
     return differentiated

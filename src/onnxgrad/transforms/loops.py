@@ -8,7 +8,7 @@ from typing import Any
 from onnxgrad import ops
 from onnxgrad.dtypes import BOOL, I64, highest
 from onnxgrad.errors import ArgumentError, ShapeError
-from onnxgrad.ir import Extent
+from onnxgrad.ir import Extent, hint
 from onnxgrad.ops import Scan, Tensor
 from onnxgrad.transforms import tree
 from onnxgrad.transforms.tracing import trace
@@ -25,25 +25,34 @@ def scan(
 
     Each of them may be a nest of tensors. Every step draws its own random bits.
     """
-    states, state_form = tree.flatten(tree.map_leaves(ops.as_tensor, initial))
+    given, state_form = tree.flatten(initial)
+    states = list(map(ops.as_tensor, given))
     sequences, sequence_form = tree.flatten(tree.map_leaves(ops.as_tensor, xs))
     if any(not x.shape for x in sequences) or (length is None and not sequences):
         raise ShapeError("scan needs sequences with a first axis, or a length")
-    length = sequences[0].shape[0] if length is None else length
+    (length,) = ops.as_shape([sequences[0].shape[0] if length is None else length])
+    if hint(length) < 0:
+        raise ShapeError(f"scan cannot take {length} steps")
 
     def body(*arguments: Tensor) -> Any:
         rest = iter(arguments)
         result = step(tree.unflatten(state_form, rest), tree.unflatten(sequence_form, rest))
-        if (
-            not isinstance(result, tuple)
-            or len(result) != 2
-            or tree.flatten(result[0])[1] != state_form
-        ):
-            raise ArgumentError("scan's step must return (a state of the initial one's form, y)")
-        return result
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ArgumentError("scan's step must return (state, y)")
+        state = tree.in_order_of(initial, result[0])
+        if tree.flatten(state)[1] != state_form:
+            raise ArgumentError("scan's step must return a state of the initial one's form")
+        return state, result[1]
 
-    types = [x.type for x in states] + [x.type.with_shape(x.shape[1:]) for x in sequences]
-    traced = trace(body, types)
+    slices = [x.type.with_shape(x.shape[1:]) for x in sequences]
+    traced = trace(body, [x.type for x in states] + slices)
+    # A plain number takes the type that the step gives it.
+    adapted = [
+        ops.tensor(x, y.type.dtype) if isinstance(x, int | float) else state
+        for x, state, y in zip(given, states, traced.graph.outputs, strict=False)
+    ]
+    if [x.dtype for x in adapted] != [x.dtype for x in states]:
+        states, traced = adapted, trace(body, [x.type for x in adapted] + slices)
     traced.refuse_writes("scan")
     sequences += traced.draw_keys(length)
     loop = Scan(traced.graph, length, len(states), len(sequences), reverse)

@@ -55,3 +55,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | np.ndarray | np.generic)
+
+
+def in_order_of(model: Any, tree: Any) -> Any:
+    """`tree`, with the keys of its dictionaries in the order that `model`'s have."""
+    if isinstance(model, Mapping) and isinstance(tree, Mapping) and model.keys() == tree.keys():
+        return {key: in_order_of(model[key], tree[key]) for key in model}
+    if type(model) is type(tree) in (tuple, list) and len(model) == len(tree):
+        return type(tree)(map(in_order_of, model, tree))
+    return tree

@@ -33,7 +33,7 @@ class _Reader:
 
     def real(self, dtype: DType = F16) -> Tensor:
         places = (256 ** np.arange(dtype.itemsize)).astype(f"u{dtype.itemsize}")
-        word = (self.raw(dtype.itemsize) * places).sum(1, keepdims=True)
+        word = (self.raw(dtype.itemsize) * places).sum(1, keepdims=True).astype(places.dtype)
         return ops.bitcast(word, dtype).astype(F32)
 
     def signed(self, count: int) -> Tensor:

@@ -165,6 +165,11 @@ def batch_normalization(
         factor = scale / ops.sqrt(variance + epsilon)
         y = (x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)
         return y, mean, variance, mean, variance
+    if mode.trained and (recording := context.trace.get()) and recording.outer:
+        raise UnsupportedError(
+            "its statistics cannot be updated inside a loop, or in a file that was exported for "
+            'one example; train with batch_norm="frozen"'
+        )
     axes = [0, *range(2, x.ndim)]
     y = ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), axes, epsilon)
     seen = [moment.reshape(mean.shape) for moment in ops.moments(x, axes)]
@@ -172,7 +177,7 @@ def batch_normalization(
         old * momentum + new * (1 - momentum)
         for old, new in zip((mean, variance), seen, strict=True)
     ]
-    for old, new in zip((mean, variance), running, strict=True) if mode.commits_statistics else ():
+    for old, new in zip((mean, variance), running, strict=True) if mode.trained else ():
         if not isinstance(old, Statistic):
             raise UnsupportedError(
                 "its running statistics are shared or computed, so they cannot be updated; "

@@ -11,6 +11,8 @@ from onnxgrad.ops import Tensor
 
 def extents(setting: Any) -> list[Any]:
     """Ints, or `Dim`s where they come from a dynamic shape."""
+    if isinstance(setting, list | tuple):
+        return list(setting)
     known = ops.static_value(setting) if isinstance(setting, Tensor) else np.asarray(setting)
     items: list[Any] = known.reshape(-1).tolist()
     return items
