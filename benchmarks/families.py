@@ -213,7 +213,9 @@ def _torch(family, arrays):
     def backward(dy):
         inputs = [torch.from_numpy(x).requires_grad_(x.dtype.kind == "f") for x in arrays.values()]
         wanted = [x for x in inputs if x.requires_grad]
-        return torch.autograd.grad(twin(*inputs), wanted, torch.from_numpy(dy))[0].numpy()
+        return (
+            torch.autograd.grad(twin(*inputs), wanted, torch.from_numpy(dy))[0].contiguous().numpy()
+        )
 
     return lambda: twin(*map(torch.from_numpy, arrays.values())).numpy(), backward
 

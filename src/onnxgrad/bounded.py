@@ -16,11 +16,12 @@ class BoundedCache(Generic[K, V]):
         self._lock = threading.Lock()
 
     def get(self, key: K) -> V | None:
-        with self._lock:
-            item = self._items.get(key)
-            if item is not None:
-                self._items.move_to_end(key)
-            return item
+        """It takes no lock: each step is atomic, and an item that has just gone is a miss."""
+        try:
+            self._items.move_to_end(key)
+            return self._items[key]
+        except KeyError:
+            return None
 
     def put(self, key: K, item: V) -> V:
         with self._lock:

@@ -11,13 +11,13 @@ import numpy as np
 from onnxgrad.dtypes import U8, Array, DType
 
 ALIGNMENT = 64
-_pointer_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__
+pointer_at = ctypes.c_size_t.from_address
+DATA_FIELD = object.__basicsize__
 
 
 def address_of(array: Array) -> int:
     """`array.ctypes.data`, ten times quicker: the first field of NumPy's C struct."""
-    return _pointer_at(id(array) + _DATA_FIELD).value
+    return pointer_at(id(array) + DATA_FIELD).value
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Array:

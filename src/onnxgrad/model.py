@@ -111,7 +111,8 @@ class Model:
         `training=None` does what the file says; True turns every Dropout on; False puts Dropout and
         BatchNormalization in inference mode. A seed repeats the dropout masks.
         """
-        result: dict[str, Array] = self.runner(outputs, training)(self.seeded(inputs, seed))
+        given = inputs if seed is None else self.seeded(inputs, seed)
+        result: dict[str, Array] = self.runner(outputs, training)(given)
         return result
 
     def runner(

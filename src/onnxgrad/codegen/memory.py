@@ -78,6 +78,28 @@ class Pointer:
             name, operands = self._masked("store", "scatter", value.lanes, mask)
             self.emitter.intrinsic(name, "void", (value.type, value.ref), *operands)
 
+    def load_every(self, step: int, lanes: int, mask: Vec | None = None) -> Vec:
+        """Elements that are a small `step` apart, from whole vectors rather than by a gather."""
+        if step == 1 or lanes == 1:
+            return self.load(lanes, mask)
+        first, places, span = _spread(step, lanes)
+        return (self + first).load(span, self._spread_mask(step, lanes, mask)).shuffle(places)
+
+    def store_every(self, step: int, value: Vec, mask: Vec | None = None) -> None:
+        if step == 1 or value.lanes == 1:
+            return self.store(value, mask)
+        first, places, span = _spread(step, value.lanes)
+        spread = value.shuffle([places.index(n) if n in places else 0 for n in range(span)])
+        (self + first).store(spread, self._spread_mask(step, value.lanes, mask))
+
+    def _spread_mask(self, step: int, lanes: int, mask: Vec | None) -> Vec | None:
+        _, places, span = _spread(step, lanes)
+        if mask is None and span == lanes:
+            return None
+        mask = Vec.constant(self.emitter, True, BOOL, lanes) if mask is None else mask
+        picks = [places.index(n) if n in places else lanes for n in range(span)]
+        return mask.shuffle(picks, mask.like(False))
+
     def _masked(
         self, contiguous: str, scattered: str, lanes: int, mask: Vec | None
     ) -> tuple[str, list[tuple[str, str]]]:
@@ -101,6 +123,12 @@ class Pointer:
     def fetch_add(self, value: Operand) -> Vec:
         ref = self.emitter.define(f"atomicrmw add ptr {self.ref}, {self._typed(value)} acq_rel")
         return Vec(self.emitter, ref, I64)
+
+
+def _spread(step: int, lanes: int) -> tuple[int, list[int], int]:
+    """Where the elements that are `step` apart start, each lane's place among them, their span."""
+    first = min(step * (lanes - 1), 0)
+    return first, [step * lane - first for lane in range(lanes)], abs(step) * lanes
 
 
 class Variable:

@@ -140,7 +140,7 @@ class _Writer:
             if (stride := self._words.get(f"{operand}.{axis}")) is not None:
                 cursors[operand] += distance * stride
             elif axis == "lane" and self.nest.accesses[operand].varies & LANE:
-                cursors[operand] += distance
+                cursors[operand] += distance * self._step(operand)
         return place._replace(cursors=cursors)
 
     def _rows(self, start: _Place) -> Iterator[_Place]:
@@ -266,6 +266,9 @@ class _Writer:
                 (cursor.cast(U8) + (PREFETCH_BYTES + offset)).prefetch()
         return cursor, max(lanes, cursor.lanes)
 
+    def _step(self, operand: int) -> int:
+        return self.nest.accesses[operand].step or 1
+
     def _compute(self, number: int, known: dict[int, Vec], place: _Place) -> Vec:
         step = self.steps[number]
         inputs = [known[x] for x in step.inputs]
@@ -278,16 +281,20 @@ class _Writer:
             result = place.cursors[step.operand]
             if self.nest.accesses[step.operand].source is not Source.WORD:
                 found, lanes = self._address(step.operand, inputs[0] if inputs else None, place)
-                result = found.load(lanes, place.mask) if isinstance(found, Pointer) else found
+                result = (
+                    found.load_every(self._step(step.operand), lanes, place.mask)
+                    if isinstance(found, Pointer)
+                    else found
+                )
         return result.splat(place.lanes) if self.schedule.varies[number] & LANE else result
 
     def _store(self, store: Store, known: dict[int, Vec], place: _Place) -> None:
         index = None if store.indexed_by is None else known[store.indexed_by]
         pointer, lanes = self._address(store.operand, index, place)
-        value = known[store.step].splat(lanes)
+        value, step = known[store.step].splat(lanes), self._step(store.operand)
         if store.accumulate:
-            value = store.accumulate.scalar(pointer.load(lanes, place.mask), value)
-        pointer.store(value, place.mask)
+            value = store.accumulate.scalar(pointer.load_every(step, lanes, place.mask), value)
+        pointer.store_every(step, value, place.mask)
 
     def _report(self, number: int, value: Vec, ok: Vec, place: _Place) -> None:
         """Leave word of a failed check. The launcher stops when this launch ends."""

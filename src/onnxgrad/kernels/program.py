@@ -111,12 +111,22 @@ class Source(IntEnum):
 ROW, INNER, LANE = 1, 2, 4
 
 
+#: Strides that whole vectors and a shuffle can serve.
+NEAR_STEPS = (0, 1, -1, 2)
+
+
 class Access(NamedTuple):
     """What a kernel knows of an operand's strides. It gets their values at run time."""
 
     source: Source
     varies: int
-    strided: bool  #: Neighbouring lanes are not neighbours in memory.
+    #: The distance between neighbouring lanes if it is one of `NEAR_STEPS`, and otherwise None.
+    step: int | None
+
+    @property
+    def strided(self) -> bool:
+        """Whether it takes a gather or a scatter."""
+        return self.step is None
 
 
 class Walk(NamedTuple):

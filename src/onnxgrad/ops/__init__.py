@@ -161,6 +161,7 @@ from onnxgrad.ops.views import (
     Watch,
     as_shape,
     broadcast_to,
+    comes_transposed,
     contiguous,
     expand_dims,
     flip,

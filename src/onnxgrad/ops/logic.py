@@ -110,6 +110,7 @@ class Cast(Elementwise):
 class BitCast(Elementwise):
     """The same bits as another type of the same size."""
 
+    source: DType  #: The float64 interpreter needs it, since it holds every float widened.
     dtype: DType
 
     def result_dtype(self, source: DType) -> DType:
@@ -121,7 +122,7 @@ class BitCast(Elementwise):
         return x.dtype == self.dtype
 
     def evaluate(self, x: Array) -> Array:
-        return x.view(self.dtype)
+        return x.astype(self.source, copy=False).view(self.dtype)
 
     def scalar(self, x: Vec) -> Vec:
         return x.bits_as(self.dtype)
@@ -239,7 +240,7 @@ def cast(x: Any, dtype: Any) -> Tensor:
 
 
 def bitcast(x: Tensor, dtype: Any) -> Tensor:
-    return BitCast(as_dtype(dtype)).apply(x)
+    return BitCast(x.dtype, as_dtype(dtype)).apply(x)
 
 
 def with_gradient_of(x: Tensor, surrogate: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Selection by order, from NumPy's sorts."""
+"""Selection by order."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.dtypes import FLOATS, I64, Array, widened
+from onnxgrad import ops
+from onnxgrad.dtypes import F32, FLOATS, HALVES, I32, I64, Array, lowest, widened
 from onnxgrad.errors import ShapeError
 from onnxgrad.ir import Extent, TensorType, hint
 from onnxgrad.ops.base import LibraryOp, canonical_axis, replaced
 from onnxgrad.ops.indexing import Gather
 from onnxgrad.ops.lazy import Tensor
+
+#: Up to this many, passes over a row in the cache beat a sort.
+_FEW = 32
 
 
 def _as_integers(x: Array) -> Array:
@@ -53,8 +57,23 @@ class Ranking(LibraryOp):
         return replace(self, axis=self.axis + 1).apply(x)
 
 
+def _first_few(x: Tensor, count: int, axis: int, descending: bool) -> Tensor:
+    """`Ranking`, by one maximum after another over keys that hold each value and its place."""
+    wide = x.astype(F32)
+    size = ops.bitcast(abs(wide), I32)
+    order = ops.where(wide < 0, -size, size)
+    keys = (order if descending else ~order).astype(I64) * 2**32 - ops.positions(x.shape, axis)
+    best = [keys.max(axis, keepdims=True)]
+    while len(best) < count:
+        best.append(ops.where(keys < best[-1], keys, lowest(I64)).max(axis, keepdims=True))
+    return -ops.concatenate(best, axis) & (2**32 - 1)
+
+
 def top_k(x: Tensor, k: Extent, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest or smallest elements in order, and their indices."""
     axis = canonical_axis(axis, x.ndim)
-    indices = Ranking(axis, k, largest).apply(x)
+    ranking = Ranking(axis, k, largest)
+    ranking.infer(x.type)
+    is_short = x.dtype in HALVES | {F32} and 0 < k <= _FEW and x.shape[axis] < 2**31
+    indices = _first_few(x, int(k), axis, largest) if is_short else ranking.apply(x)
     return Gather(axis).apply(x, indices), indices

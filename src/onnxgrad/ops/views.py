@@ -327,3 +327,11 @@ def watch(x: Tensor) -> Tensor:
 
 def contiguous(x: Tensor) -> Tensor:
     return Contiguous().apply(x)
+
+
+def comes_transposed(x: Tensor) -> bool:
+    """A guess, for speed alone, at whether `x` lies in memory with its axes in another order."""
+    value = x.value
+    while not isinstance(value.op, Transpose | Reshape) and value.inputs:
+        value = max(value.inputs, key=lambda operand: not isinstance(operand.op, Broadcast))
+    return isinstance(value.op, Transpose)

@@ -74,6 +74,9 @@ def sink_transposes(value: Value) -> Value | None:
         case Reduce(axes):
             op = type(op)(tuple(sorted(permuted(perm, axes))))
         case Pad(shape, starts, steps, fill):
+            padded = [not same(a, b) for a, b in zip(shape, stored[0].type.shape, strict=True)]
+            if padded[back[-1]] and not padded[-1]:
+                return None  # Turning the data while it is copied anyway keeps its rows whole.
             op = Pad(permuted(shape, back), permuted(starts, back), permuted(steps, back), fill)
         case Concat(axis):
             op = Concat(perm[axis])

@@ -12,7 +12,17 @@ from typing import NamedTuple
 from onnxgrad.codegen import Target
 from onnxgrad.dtypes import F32
 from onnxgrad.kernels.loops import LoopNest
-from onnxgrad.kernels.program import INNER, LANE, ROW, Access, Apply, Program, Source, Store
+from onnxgrad.kernels.program import (
+    INNER,
+    LANE,
+    NEAR_STEPS,
+    ROW,
+    Access,
+    Apply,
+    Program,
+    Source,
+    Store,
+)
 from onnxgrad.ops import Keep
 from onnxgrad.ops.views import Ints, is_row_major
 from onnxgrad.plan.axes import Axis, axes_of, ceil_div, collapse, even_span, round_up
@@ -123,7 +133,9 @@ def fit_loops(
 ) -> Fitted:
     """The kernel for these loops, and every argument but those that say what a tile is."""
     program, operands = geometry.program, geometry.operands
-    accesses = tuple([_access(layout, number, loops) for number, layout in enumerate(operands)])
+    accesses = tuple(
+        [_access(x, n, loops, n in dict(geometry.indexed)) for n, x in enumerate(operands)]
+    )
     is_long = loops.lane is not None and loops.lane.extent >= LONG_ROW
     streams = is_long and not is_epilogue and (loops.lanes_inner or not loops.inner)
     unroll = _unroll(program, accesses, streams, target) if loops.lane else 0
@@ -151,13 +163,20 @@ def _choose_loops(geometry: Geometry, target: Target) -> Loops:
     def cost(loops: Loops) -> tuple[bool, float]:
         assert loops.lane is not None
         extent = max(loops.lane.extent, 1)
-        gathers = sum(step not in (0, 1) for step in loops.lane.strides)
+        shuffles = sum(step not in (0, 1) for step in loops.lane.strides)
+        far = [step not in NEAR_STEPS for step in loops.lane.strides]
+        # A scatter counts twice: it is slower, and an operand that is read can be turned first.
+        gathers = sum(far) + sum(far[program.reads :]) + shuffles / 8
         vectors = ceil_div(extent, target.lanes(F32)) * (program.cost + GATHER_COST * gathers)
         overhead = 4 + 12 * len(program.reductions) * loops.lanes_inner
         # The plain choice stands at nearly all sizes, so that a new size needs no new code.
         return gathers > 0 or extent < 4, (vectors + overhead) / extent
 
-    return min(choices, key=cost) if choices else Loops(rows, inner, None)
+    best = min(choices, key=cost, default=Loops(rows, inner, None))
+    scatters = any(store.indexed_by is not None for store in program.stores)
+    if scatters and best.lane and sum(step not in NEAR_STEPS for step in best.lane.strides) > 2:
+        return Loops(rows, inner, None)  # Every lane would be on a cache line of its own.
+    return best
 
 
 def _part_span(loops: Loops) -> int | None:
@@ -168,7 +187,7 @@ def _part_span(loops: Loops) -> int | None:
     return max(part * inner[0].extent // length, 1) if length > 2 * part else None
 
 
-def _access(layout: Layout, number: int, loops: Loops) -> Access:
+def _access(layout: Layout, number: int, loops: Loops, is_indexed: bool) -> Access:
     lane = loops.lane.strides[number] if loops.lane else 0
     rows, inner = ([axis.strides[number] for axis in axes] for axes in (loops.rows, loops.inner))
     varies = ROW * any(rows) | INNER * any([*inner, lane and loops.lanes_inner]) | LANE * bool(lane)
@@ -177,12 +196,13 @@ def _access(layout: Layout, number: int, loops: Loops) -> Access:
         spans = zip(layout.shape, layout.strides, strict=True)
         reach = layout.first_index + sum(max(extent * step, 0) for extent, step in spans)
         source = Source.SMALL_INDEX if reach < 2**32 else source
-    return Access(source, varies, strided=lane not in (0, 1))
+    near = NEAR_STEPS if source is Source.MEMORY and not is_indexed else (0, 1)
+    return Access(source, varies, lane if lane in near else None)
 
 
 def _unroll(program: Program, accesses: tuple[Access, ...], streams: bool, target: Target) -> int:
     """Enough independent vectors to hide latency."""
-    if any(access.strided for access in accesses):
+    if any(access.step not in (0, 1) for access in accesses):
         return 1
     is_random = any(isinstance(step, Apply) and isinstance(step.op, Keep) for step in program.steps)
     # The generator is one long chain, and gives two vectors at a time.

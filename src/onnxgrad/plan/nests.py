@@ -16,6 +16,9 @@ from onnxgrad.plan.fitting import Fitted, Geometry, Layout, Machine, fit
 from onnxgrad.plan.regions import Buffer, Check, Launch, Offsets, Region, Word
 from onnxgrad.plan.transposes import transposing_launch
 
+_WORTH_COMPACTING = 1024
+#: An operand that is read this often is worth gathering once: a depthwise filter, for one.
+_REUSE = 4
 _SOURCES = {Buffer: Source.MEMORY, Word: Source.WORD, Offsets: Source.INDEX}
 
 
@@ -90,6 +93,11 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
     if is_copy and (turning := transposing_launch(nest.operands[0], nest.operands[1], machine)):
         return [turning]
     fitted, following = fit(nest.geometry(), machine), []
+    for number, access in enumerate(fitted.kernel.accesses[: nest.program.reads]):
+        region, size = nest.operands[number], math.prod(nest.domain)
+        if access.strided and not is_copy and (copy := compacted(region, size, machine)):
+            copying, nest.operands[number] = copy
+            return [*copying, *launches(nest, machine)]
     for store in nest.program.stores if fitted.parts > 1 else ():
         if not store.inner:
             result, step = nest.operands[store.operand], nest.program.steps[store.step]
@@ -101,6 +109,21 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
             program = _total_program(step.reduction, step.dtype)
             following += launches(Nest(program, [parts, total], parts.shape, (0,)), machine)
     return [nest.launch(fitted), *following]
+
+
+def compacted(region: Region, reads: int, machine: Machine) -> tuple[list[Launch], Region] | None:
+    """A row-major copy of `region`, if making one beats gathering that many elements from it."""
+    if not isinstance(region.source, Buffer) or reads < _WORTH_COMPACTING:
+        return None
+    axes = zip(region.shape, region.strides, strict=True)
+    distinct = region._replace(shape=tuple([extent if stride else 1 for extent, stride in axes]))
+    copy = Region.fresh(region.dtype, distinct.shape)
+    if distinct.is_row_major or copy.buffer.size > region.source.size:  # Or its windows overlap.
+        return None
+    if reads < _REUSE * copy.size and not transposing_launch(distinct, copy, machine):
+        return None
+    nest = Nest(copy_program(region.dtype), [distinct, copy], copy.shape)
+    return launches(nest, machine), copy._replace(shape=region.shape)
 
 
 def _drop_empty_work(nest: Nest) -> bool:

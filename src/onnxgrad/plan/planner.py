@@ -191,7 +191,7 @@ class _Planner:
         ]
         if length == 0:
             return state + stacks
-        sequences = list(map(timeline.in_memory, sequences))
+        sequences = list(map(timeline.walkable, sequences))
         counter = timeline.new_slot()
         zero = Address(Buffer(0, slots.ABSOLUTE), 0)
         arguments: Any = {"slot": counter, "start": zero, "counter": slots.ABSOLUTE, "stride": 0}

@@ -56,6 +56,13 @@ class Timeline:
     def in_memory(self, region: Region) -> Region:
         return region if isinstance(region.source, Buffer) else self.copied(region)
 
+    def walkable(self, region: Region) -> Region:
+        """In memory, and turned if each slice along its first axis would have to be gathered."""
+        if region.strides[-1] != 1 and (copy := nests.compacted(region, region.size, self.machine)):
+            self.append(copy[0], "copy")
+            return copy[1]
+        return self.in_memory(region)
+
     def view(self, op: View, region: Region, shape: Ints) -> Region:
         if (addressing := op.restride(region.shape, region.strides)) is None:
             return self.view(op, self.copied(region), shape)

@@ -45,6 +45,7 @@ class Engine:
         self._recycler = Recycler()
         self.lock = threading.Lock()
         self.arena = np.empty(0, U8)
+        self._address = address_of(self.arena)
 
     def __enter__(self) -> Self:
         _entered.set((*_entered.get(), self))
@@ -66,7 +67,8 @@ class Engine:
             self.arena = np.empty(0, U8)  # The old one goes first.
             with _refusing(size):
                 self.arena = aligned_zeros((size,), U8)
-        return address_of(self.arena)
+            self._address = address_of(self.arena)
+        return self._address
 
 
 @contextmanager

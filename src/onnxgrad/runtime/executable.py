@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from itertools import starmap
 
 import numpy as np
 
 from onnxgrad.dtypes import I64, Array
 from onnxgrad.kernels import slots
-from onnxgrad.memory import address_of
+from onnxgrad.memory import DATA_FIELD, address_of, pointer_at
 from onnxgrad.plan import Plan, library
 from onnxgrad.plan.regions import Region
 from onnxgrad.runtime.engine import Engine
@@ -27,7 +28,11 @@ class Executable:
         self._bound = bound
         self._arena_bytes, self._peak_bytes = plan.arena_bytes, plan.peak_bytes
         self._outputs = [(y.shape, y.dtype, y.buffer.size) for y in plan.outputs]
-        self._first_output = end = slots.FIRST_FREE + len(plan.inputs)
+        end = slots.FIRST_FREE + len(plan.inputs)
+        self._slots = [
+            *range(slots.FIRST_FREE, end - len(bound)),
+            *range(end, end + len(plan.outputs)),
+        ]
         self._threads = plan.threads if any(step.tiles > 1 for step in plan.steps) else 1
         self._bases = np.zeros(plan.slots, I64)
         self._bases[slots.SCRATCH_STRIDE] = plan.scratch_bytes
@@ -39,26 +44,28 @@ class Executable:
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """Run on row-major arrays of the plan's types."""
         engine, words = self._engine, self._words
-        outputs = [engine.allocate(*output) for output in self._outputs]
+        outputs = list(starmap(engine.allocate, self._outputs))
         with engine.lock:
             words[slots.ARENA] = arena = engine.reserve(self._peak_bytes)
             words[slots.SCRATCH] = arena + self._arena_bytes
             words[slots.FAULT] = 0
-            for slot, array in enumerate(arrays, slots.FIRST_FREE):
-                words[slot] = address_of(array)
-            for slot, array in enumerate(outputs, self._first_output):
-                words[slot] = address_of(array)
+            for slot, array in zip(self._slots, (*arrays, *outputs), strict=True):
+                words[slot] = pointer_at(id(array) + DATA_FIELD).value
             if self._threads == 1:
                 team(1).run_alone(*self._call)
             else:
                 team(self._threads).run(*self._call)
-            if words[slots.FAULT] == library.LIBRARY_FAULT:
-                raise vars(library.failure).pop("error")
             if words[slots.FAULT]:
-                check = self._table.checks[words[slots.FAULT] - 1]
-                error = check.op.failure(self._bases[slots.FAULT_VALUE :].view(check.dtype)[0])
-                raise type(error)(f"{error} (at {check.origin})")
+                raise self._failure(words[slots.FAULT])
         return outputs
+
+    def _failure(self, fault: int) -> BaseException:
+        if fault == library.LIBRARY_FAULT:
+            raised: BaseException = vars(library.failure).pop("error")
+            return raised
+        check = self._table.checks[fault - 1]
+        error = check.op.failure(self._bases[slots.FAULT_VALUE :].view(check.dtype)[0])
+        return type(error)(f"{error} (at {check.origin})")
 
     def observe(self, observer: Callable[[int], None]) -> None:
         """From now on, call `observer` with each launch's number when that launch has run."""

@@ -34,18 +34,21 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    def build(node: Structure, rest: Iterator[Any]) -> Any:
-        if node is None:
-            return next(rest)
-        kind, keys, children = node
-        items = [build(child, rest) for child in children]
-        if kind is dict:
-            return dict(zip(keys, items, strict=True))
-        if kind is type(None):
-            return None
-        return kind(items) if kind in (tuple, list) else kind(*items)
+    return _build(structure, iter(leaves))
 
-    return build(structure, iter(leaves))
+
+def _build(node: Structure, leaves: Iterator[Any]) -> Any:
+    if node is None:
+        return next(leaves)
+    kind, keys, children = node
+    if kind is dict and not any(children):  # A model's results, at every call.
+        return dict(zip(keys, leaves, strict=False))
+    items = [_build(child, leaves) for child in children]
+    if kind is dict:
+        return dict(zip(keys, items, strict=True))
+    if kind is type(None):
+        return None
+    return kind(items) if kind in (tuple, list) else kind(*items)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

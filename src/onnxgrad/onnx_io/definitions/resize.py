@@ -177,9 +177,11 @@ def resize(
     shape = [changes[axis].new if axis in changes else n for axis, n in enumerate(x.shape)]
     if 0 in shape:
         return ops.zeros(shape, x.dtype)
-    # Axes that stay go last, as a convolution's channels do; those that shrink most are done first.
-    order = [0, *sorted(range(1, x.ndim), key=lambda axis: axis not in changes)]
-    steps = sorted(changes.items(), key=lambda step: hint(step[1].new) / hint(step[1].old))
+    # After a convolution, the axes that stay go last, where its channels are in memory. The axes
+    # that shrink most are done first, and among equals the innermost, whose gathers cost most.
+    turns = ops.comes_transposed(x)
+    order = [0, *sorted(range(1, x.ndim), key=lambda axis: turns and axis not in changes)]
+    steps = sorted(changes.items(), key=lambda x: (hint(x[1].new) / hint(x[1].old), -x[0]))
     changes, y = {order.index(axis): change for axis, change in steps}, x.transpose(order)
     if mode == "nearest":
         y = _nearest(y, changes, coordinates, nearest_mode)

@@ -8,6 +8,7 @@ import numpy as np
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS, I64, Array, widened
 from onnxgrad.errors import ShapeError
+from onnxgrad.ir import Extent
 from onnxgrad.onnx_io.definitions.operands import choice, extents, ints, number
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.ops import Tensor, canonical_axis
@@ -122,16 +123,31 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str)
         fill = 0 if value is None else number(value)
         return ops.pad(x, everywhere, fill)
     x = ops.pad(x, [(min(before, 0), min(after, 0)) for before, after in everywhere])
-    for axis, (before, after) in widths.items():
-        if before > 0 or after > 0:
-            extent = x.shape[axis]
-            places = ops.arange(extent + max(before, 0) + max(after, 0)) - max(before, 0)
-            if mode == "edge" or extent == 1:
-                places = ops.clip(places, 0, extent - 1)
-            elif mode == "reflect":
-                places = (extent - 1) - abs(places % (2 * extent - 2) - (extent - 1))
-            x = ops.take(x, places % extent if mode == "wrap" else places, axis)
+    for axis, (before, after) in sorted(widths.items(), reverse=True):
+        x = _extended(x, axis, max(before, 0), max(after, 0), mode)
     return x
+
+
+def _extended(x: Tensor, axis: int, before: Extent, after: Extent, mode: str) -> Tensor:
+    extent = x.shape[axis]
+    if before == after == 0:
+        return x
+    if mode == "edge" or extent == 1:
+        edges = [ops.slice_axis(x, axis, place, 1) for place in (0, extent - 1)]
+        ends = [
+            ops.broadcast_to(y, ops.replaced(x.shape, axis, n))
+            for y, n in zip(edges, (before, after), strict=True)
+        ]
+    elif max(before, after) >= extent:  # It goes round more than once.
+        places = ops.arange(extent + before + after) - before
+        mirrored = (extent - 1) - abs(places % (2 * extent - 2) - (extent - 1))
+        return ops.take(x, places % extent if mode == "wrap" else mirrored, axis)
+    else:
+        first, second, step = (
+            (extent - before, 0, 1) if mode == "wrap" else (before, extent - 2, -1)
+        )
+        ends = [ops.slice_axis(x, axis, *part, step) for part in ((first, before), (second, after))]
+    return ops.concatenate([ends[0], x, ends[1]], axis)
 
 
 @onnx_op("Gather", fixed=[1], moves=[0])
