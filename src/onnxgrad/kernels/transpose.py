@@ -41,15 +41,10 @@ class TransposingCopy:
                 wide = k.first_lanes(columns[1] - column, lanes)
                 for row in k.range(*rows, lanes):
                     tall = k.first_lanes(rows[1] - row, lanes)
-                    starts = [
-                        source + column + (row + n).at_most(rows[1] - 1) * down
+                    square = [
+                        (source + column + (row + n).at_most(rows[1] - 1) * down).load(lanes, wide)
                         for n in range(lanes)
                     ]
-                    square = [start.load(lanes, wide) for start in starts]
-                    for (
-                        start
-                    ) in starts:  # The next block's: the processor cannot follow so many rows.
-                        (start + k.word("side")).prefetch()
                     # Lanes past the edge land on the last column, whose own is stored after them.
                     for n, vector in reversed(list(enumerate(transposed(square)))):
                         place = destination + row + (column + n).at_most(columns[1] - 1) * across
