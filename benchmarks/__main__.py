@@ -1,6 +1,8 @@
 """Times onnxgrad beside its peers, each in its own process, and prints Markdown tables."""
 
 import argparse
+import compileall
+import importlib.util
 import json
 import os
 import subprocess
@@ -72,6 +74,8 @@ def chain(names, peers):
 
 
 def start(names, peers):
+    # As pip does for the peers, and for onnxgrad unless it is installed in editable mode.
+    compileall.compile_dir(os.path.dirname(importlib.util.find_spec("onnxgrad").origin), quiet=1)
     runs = {"onnxgrad, cold": "onnxgrad", "onnxgrad, warm": "onnxgrad"}
     runs |= {peer.replace("compile", "compile, cold"): peer for peer in peers if peer != "jax"}
     table("Launch to first step, s; peak resident memory, MB", "Workload", *runs)

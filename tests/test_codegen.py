@@ -65,6 +65,7 @@ def test_power_of_special_values():
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.filterwarnings("ignore:invalid value")  # Of signalling NaNs.
 def test_conversion_of_every_16_bit_float_and_every_tie(dtype, target):
     every = np.arange(1 << 16).astype(np.uint16).view(dtype)
     with np.errstate(all="ignore"):

@@ -78,6 +78,7 @@ PIECES = [
     ("Attention", lambda x: og.softmax(x @ x.T / 7 + x[:, :6]) @ x),
     ("Attention", lambda x: og.softmax(og.where(KEEP, x @ x.T * 0.1, -1e9)) @ x),
     ("Attention", lambda x: og.softmax(og.where(~KEEP, -np.inf, x @ x.T * 0.1)) @ x),
+    ("Attention", lambda x: og.where(og.isnan(w := og.softmax(x @ x.T * 0.1)), 0, w) @ x),
     (None, lambda x: x * (og.erf(x / 1.5) + 1) * 0.5),
     (None, lambda x: x / og.sqrt((x**2).sum(-1, keepdims=True) / 39 + 1e-5)),
     (None, lambda x: og.softmax(x @ x.T * 0.1, 0) @ x),

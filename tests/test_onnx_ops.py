@@ -43,7 +43,7 @@ def is_differentiable(case):
     return case.smooth and any(x.dtype == np.float32 for x in case.build()[1].values())
 
 
-@pytest.mark.parametrize("case", filter(is_differentiable, CASES), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*filter(is_differentiable, CASES)], ids=lambda case: case.name)
 def test_float64_gradients_match_finite_differences(case):
     proto, feeds = case.build(np.float64)
     model, rng = load(proto), np.random.default_rng(1)

@@ -9,11 +9,18 @@ import torch
 from huggingface_hub import hf_hub_download
 from networks import judge, session_of, weights_of
 from originals import ORIGINALS, exported, ids
-from support import normal
+from support import normal, op_names
 
 import onnxgrad as og
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+RECOGNISED = {
+    "distilgpt2": "Attention Standardize TanhGelu",
+    "smollm2": "Attention Standardize Silu",
+    "dinov2": "Attention Standardize Gelu",
+    "whisper": "Attention Standardize Gelu",
+}
 
 
 def relative_error(actual, expected):
@@ -105,6 +112,10 @@ def test_exported(name, exporter, tmp_path):
     model = og.load(path)
     y = model.run(feeds)["y"]
     assert relative_error(y, judge(path, feeds)["y"]) < 1e-4
+
+    found = op_names(model.runner().graph(feeds, after="recognise"))
+    assert set(RECOGNISED.get(name, "").split()) <= set(found)
+    assert not {"Softmax", "Erf", "Tanh"}.intersection(found if name in RECOGNISED else ())
 
     # Complete. Folding BatchNorm away, or dropping an unused token, loses under 1% of the weights.
     count = sum(x.storage.size for x in model.parameters.values())

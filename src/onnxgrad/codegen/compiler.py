@@ -82,8 +82,12 @@ def _triple(target: Target) -> str:
 
 
 def _new_machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if target.architecture == host_architecture():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(_triple(target)).create_target_machine(
         cpu=target.cpu, opt=2, jit=True
     )

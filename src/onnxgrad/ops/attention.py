@@ -8,7 +8,7 @@ from onnxgrad.ir import TensorType
 from onnxgrad.ops.base import Composite, Gradients
 from onnxgrad.ops.dropouts import Dropout
 from onnxgrad.ops.lazy import Tensor
-from onnxgrad.ops.logic import where
+from onnxgrad.ops.logic import isnan, where
 from onnxgrad.ops.normalization import Softmax
 from onnxgrad.ops.products import Dot
 from onnxgrad.ops.views import expand_dims
@@ -25,6 +25,7 @@ class Attention(Composite):
     scale: float
     fill: float | None
     softmax: Softmax
+    clears_nan: bool  #: As PyTorch's exporter does after the softmax.
     dropout: Dropout | None
     mix: Dot
 
@@ -33,9 +34,9 @@ class Attention(Composite):
 
     def _weights(self, q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
         logits = self.scores.apply(q, k) * self.scale
-        return self.softmax.apply(
-            logits + mask if self.fill is None else where(mask, logits, self.fill)
-        )
+        masked = logits + mask if self.fill is None else where(mask, logits, self.fill)
+        weights = self.softmax.apply(masked)
+        return where(isnan(weights), 0, weights) if self.clears_nan else weights
 
     def _dropped(self, x: Tensor, key: tuple[Tensor, ...]) -> Tensor:
         return x if self.dropout is None else Tensor(self.dropout.results(x.value, key[0].value)[0])

@@ -57,7 +57,9 @@ class Trace:
     arguments: list[Value]
     #: Answers to the questions that it will ask, if the runtime can give any. See `questions`.
     answers: list[Any] | None = None
-    asked: dict[Value, Any] = field(default_factory=dict)
+    asked: dict[Any, Any] = field(default_factory=dict)
+    #: The first value that was made alike: by value, and by op and operands.
+    firsts: dict[Any, Value] = field(default_factory=dict)
     #: Stands for bits that are new at every call.
     entropy: KeyStream = field(default_factory=lambda: KeyStream(Tensor(Input(KEY)())))
     reads: dict[Parameter, Value] = field(default_factory=dict)

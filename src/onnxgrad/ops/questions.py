@@ -48,16 +48,28 @@ def trace_inputs(values: Sequence[Value]) -> list[Value]:
     return [value for value in reached if isinstance(value.op, Input)]
 
 
-def _ask(tensors: Sequence[Tensor], answer: Callable[..., Any]) -> Any:
-    """`answer(*contents)`: a nest in which arrays have become tensors."""
-    recording, inputs = context.trace.get(), trace_inputs([x.value for x in tensors])
+def _ask(tensors: Sequence[Tensor], answer: Callable[..., Any], wrap: Callable[..., Any]) -> Any:
+    """`wrap(answer(*contents))`, as a nest in which arrays have become tensors."""
+    recording, values = context.trace.get(), [x.value for x in tensors]
     while recording is not None and recording.answers is None:
         recording = recording.outer
+    inputs = trace_inputs(values)
     if recording is None or recording.answers is None or not all(map(recording.owns, inputs)):
         raise DataDependent(inputs)
-    if not recording.answers:
-        raise Question(tensors, answer)
-    return recording.answers.pop(0)
+    # Exporters repeat a question for each use of its answer, and each stage costs a run.
+    firsts = recording.firsts
+    for value in topological(values, firsts.__contains__):
+        if value not in firsts:
+            key = (
+                value if isinstance(value.op, Input) else (value.op, *map(firsts.get, value.inputs))
+            )
+            firsts[value] = firsts.setdefault(key, value)
+    question = answer, *map(firsts.get, values)
+    if question not in recording.asked:
+        if not recording.answers:
+            raise Question(tensors, lambda *contents: wrap(answer(*contents)))
+        recording.asked[question] = recording.answers.pop(0)
+    return recording.asked[question]
 
 
 def on_host(function: Callable[..., Sequence[Array]], *tensors: Tensor) -> list[Tensor]:
@@ -68,10 +80,7 @@ def on_host(function: Callable[..., Sequence[Array]], *tensors: Tensor) -> list[
     """
     if not trace_inputs([x.value for x in tensors]):
         return list(map(tensor, function(*map(Tensor.numpy, tensors))))
-    results: list[Tensor] = _ask(
-        tensors, lambda *xs: [np.asarray(y, order="C") for y in function(*xs)]
-    )
-    return results
+    return list(_ask(tensors, function, lambda ys: [np.asarray(y, order="C") for y in ys]))
 
 
 def boxed(items: Iterable[Any], shape: tuple[int, ...]) -> Array:
@@ -88,11 +97,7 @@ def _spelled(array: Array) -> Any:
 
 def contents_of(x: Tensor) -> Array:
     """The contents of a tensor that depends on the trace's inputs. Extents come as `Dim`s."""
-    recording = context.trace.get()
-    asked = {} if recording is None else recording.asked
-    if x.value not in asked:
-        asked[x.value] = _ask([x], _spelled)
-    answer, shape = asked[x.value], tuple(map(int, x.shape))
+    answer, shape = _ask([x], np.asarray, _spelled), tuple(map(int, x.shape))
     if isinstance(answer, bytes):
         return np.frombuffer(answer, x.dtype).reshape(shape)
     return boxed((n.shape[0] if isinstance(n, Tensor) else n for n in answer), shape)

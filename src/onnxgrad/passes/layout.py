@@ -24,7 +24,7 @@ from onnxgrad.ops import (
 )
 from onnxgrad.ops.views import inverse, permuted
 from onnxgrad.passes import simplify
-from onnxgrad.passes.patterns import is_unit, scalar_of, significant
+from onnxgrad.passes.patterns import is_unit, scalar_of, significant, source_of
 
 #: A product wastes most of its lanes on a last axis that is shorter than this.
 _NARROW = 8
@@ -50,9 +50,8 @@ def draw_masks_in_place(value: Value) -> Value | None:
 
 def _seniority(value: Value) -> tuple[bool, int]:
     """Settles ties between layouts, the same way however the operands are turned."""
-    while isinstance(value.op, View):
-        value = value.inputs[0]
-    return not value.inputs, value.serial
+    source = source_of(value)
+    return not source.inputs, source.serial
 
 
 @rule(Elementwise | Reduce | Pad | Concat)

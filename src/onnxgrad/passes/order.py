@@ -1,9 +1,13 @@
-"""Moves the kernels that finish with a value up to where that value is still in the cache."""
+"""Moves kernels to where they hold the least memory.
 
-from onnxgrad.ir import Graph, Result, Value, map_body
-from onnxgrad.ops import View
+What finishes with a value runs early, while the value is in the cache. A product that is much
+larger than its factors, such as a late layer's weight gradient, waits until it is needed.
+"""
+
+from onnxgrad.ir import Graph, Result, Value, hint, map_body
+from onnxgrad.ops import Dot, View
 from onnxgrad.passes.fuse import Fused
-from onnxgrad.passes.patterns import significant
+from onnxgrad.passes.patterns import significant, source_of
 
 
 def _is_eager(value: Value) -> bool:
@@ -11,16 +15,29 @@ def _is_eager(value: Value) -> bool:
     op = value.op
     if isinstance(op, Fused):
         return bool(op.axes) and not any(significant(y.type.shape) for y in op.body.outputs)
-    return isinstance(op, Result | View)
+    return isinstance(op, Result | View) or not value.inputs
+
+
+def _swells(value: Value) -> bool:
+    if not isinstance(value.op, Fused) or not isinstance(value.op.body.outputs[0].op, Dot):
+        return False
+    read = sum(hint(source_of(x).type.size) for x in value.inputs)
+    return hint(value.op.body.outputs[0].type.size) > read
 
 
 def reorder(graph: Graph) -> Graph:
-    places = dict.fromkeys(graph.inputs, (-1, 0))
-    for place, value in enumerate(graph.nodes):
-        latest = max((places[x][0] for x in value.inputs), default=-1)
-        places[value] = (latest if not value.inputs or _is_eager(value) else place, place)
+    due: dict[Value, float] = {}
+    places: dict[Value, float] = dict.fromkeys(graph.inputs, -1)
+    for place, value in reversed(list(enumerate(graph.nodes))):
+        waits = _is_eager(value) or _swells(value)
+        places[value] = due.get(value, place + 0.5) - 0.5 if waits else place
+        for operand in value.inputs:
+            needed = due.get(value, place + 0.5) if waits else place
+            due[operand] = min(due.get(operand, needed), needed)
+    for value in filter(_is_eager, graph.nodes):
+        places[value] = max((places[x] for x in value.inputs), default=-1)
     new = {x: x for x in graph.inputs}
-    for value in sorted(graph.nodes, key=places.__getitem__):
+    for value in sorted(graph.nodes, key=places.__getitem__):  # Stable, so operands stay first.
         op = value.op if isinstance(value.op, Fused) else map_body(value.op, reorder)
         new[value] = Value(op, tuple([new[x] for x in value.inputs]), value.type, value.origin)
     return Graph(graph.inputs, [new[y] for y in graph.outputs])

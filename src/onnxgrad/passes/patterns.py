@@ -3,7 +3,7 @@
 import math
 
 from onnxgrad.ir import Dim, Shape, Value
-from onnxgrad.ops import Broadcast, Literal, Reshape, Tensor
+from onnxgrad.ops import Broadcast, Literal, Reshape, Tensor, View
 
 
 def scalar_of(value: Value) -> Value | None:
@@ -35,3 +35,10 @@ def significant(shape: Shape) -> Shape:
 
 def tensors(value: Value) -> list[Tensor]:
     return [Tensor(x) for x in value.inputs]
+
+
+def source_of(value: Value) -> Value:
+    """What `value` is a view of, or else itself."""
+    while isinstance(value.op, View):
+        value = value.inputs[0]
+    return value

@@ -31,7 +31,9 @@ from onnxgrad.ops import (
     count,
     zeros_like,
 )
+from onnxgrad.ops.logic import Equal, Not
 from onnxgrad.ops.transcendental import Tanh
+from onnxgrad.ops.views import permuted
 from onnxgrad.passes.patterns import is_number, number_of
 
 
@@ -140,12 +142,20 @@ def recognise_silu(value: Value) -> Value | None:
     return None
 
 
-def _probabilities(value: Value) -> tuple[Value, Dropout | None, list[Value]] | None:
-    """The softmax that `value` is, after at most one dropout; that dropout, and its key."""
+def _without_dropout(value: Value) -> tuple[Value, Dropout | None, list[Value]]:
+    """What goes into the dropout that made `value`, if one did; that dropout, and its key."""
     match value:
         case Value(Result(0), [Value(Dropout(with_mask=False) as dropout, [x, key])]):
-            return (x, dropout, [key]) if isinstance(x.op, Softmax) else None
-    return (value, None, []) if isinstance(value.op, Softmax) else None
+            return x, dropout, [key]
+    return value, None, []
+
+
+def _without_nan_guard(value: Value) -> Value:
+    """x, of where(isnan(x), 0, x)."""
+    match value:
+        case Value(Where(), [Value(Not(), [Value(Equal(), [a, b])]), zero, x]) if a is b is x:
+            return x if is_number(zero, 0) else value
+    return value
 
 
 def _scaled_product(value: Value) -> tuple[float, Value] | None:
@@ -169,17 +179,18 @@ def _maskings(logits: Value) -> Iterator[tuple[Value, Value, float | None]]:
 @rule(Dot)
 def recognise_attention(value: Value) -> Value | None:
     """dropout(softmax(mask(q k * scale))) v, with the scale, the mask and the dropout optional."""
-    if not isinstance(mix := value.op, Dot) or not (found := _probabilities(value.inputs[0])):
-        return None
-    softmax, dropout, keys = found
-    assert isinstance(softmax.op, Softmax)
-    if tuple(mix.left[axis] for axis in softmax.op.axes) != mix.summed:
+    mix, (weights, dropout, keys) = value.op, _without_dropout(value.inputs[0])
+    softmax = _without_nan_guard(weights)
+    assert isinstance(mix, Dot)
+    if not isinstance(softmax.op, Softmax) or permuted(mix.left, softmax.op.axes) != mix.summed:
         return None
     for scores, mask, fill in _maskings(softmax.inputs[0]):
         if scaled := _scaled_product(scores):
             scale, product = scaled
             assert isinstance(product.op, Dot)
-            attention = Attention(product.op, scale, fill, softmax.op, dropout, mix)
+            attention = Attention(
+                product.op, scale, fill, softmax.op, softmax is not weights, dropout, mix
+            )
             return attention(*product.inputs, value.inputs[1], mask, *keys)
     return None
 

@@ -18,6 +18,7 @@ from onnxgrad.dtypes import Array
 from onnxgrad.ir import Binding, Graph, MultiOp, Result, Value, resolve
 from onnxgrad.ops import Dot, Require, View
 from onnxgrad.passes.fuse import Fused, ViewCopier
+from onnxgrad.passes.patterns import source_of
 
 #: The time to move a byte, in floating-point operations.
 BYTE_COST = 8
@@ -30,12 +31,6 @@ Kept: TypeAlias = frozenset[Value]
 class Rung(NamedTuple):
     kept: Kept  #: The early values that the late kernels use as they are.
     peak: float  #: An estimate: it knows nothing of in-placing or of gaps in the arena.
-
-
-def _source(value: Value) -> Value:
-    while isinstance(value.op, View):
-        value = value.inputs[0]
-    return value
 
 
 class Recomputation:
@@ -52,10 +47,10 @@ class Recomputation:
                 self.made[value.inputs[0]].append(value)
         self.maker = {y: kernel for kernel, results in self.made.items() for y in results}
         self.reads = {
-            x: [y for y in map(_source, x.inputs) if y in self.maker] for x in self.kernels
+            x: [y for y in map(source_of, x.inputs) if y in self.maker] for x in self.kernels
         }
         # Results and new weights have memory of their own.
-        self.outputs = {y for y in map(_source, graph.outputs) if y in self.maker}
+        self.outputs = {y for y in map(source_of, graph.outputs) if y in self.maker}
         self.size = {y: 0 if y in self.outputs else self._bytes(y) for y in self.maker}
         self.cost = {kernel: self._cost(kernel) for kernel in self.kernels}
         self.turn = self._turning_point()

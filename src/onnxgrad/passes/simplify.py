@@ -33,6 +33,7 @@ from onnxgrad.ops import (
     Constant,
     Div,
     Elementwise,
+    Iota,
     Keep,
     Literal,
     Mul,
@@ -73,7 +74,7 @@ def _is_constant(value: Value) -> bool:
             case View():
                 value = value.inputs[0]
             case op:
-                return isinstance(op, Constant)
+                return isinstance(op, Constant | Iota)
     return False
 
 
@@ -81,7 +82,7 @@ def fold_constants(value: Value) -> Value | None:
     op = value.op
     if isinstance(op, Constant) and op.array.size == 1 and op.array.dtype in ALL:
         return ops.literal(op.array.item(), op.array.dtype).reshape(op.array.shape).value
-    if not value.inputs or isinstance(op, (View, MultiOp, Result)):
+    if not value.inputs or isinstance(op, (View, MultiOp, Result, Keep)):
         return None
     if not all(map(_is_constant, value.inputs)) or op.bind({}) is not op:
         return None

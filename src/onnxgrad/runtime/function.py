@@ -174,14 +174,13 @@ class Function:
 
     def _compiled(self, call: _Call) -> Compiled:
         named = list(zip(call.names, call.arrays, strict=True))
-        declared = [range(x.ndim) if name is None else self._dynamic.get(name) for name, x in named]
-        pairs = list(zip(declared, call.arrays, strict=True))
-        changing = {
-            n for axes, x in pairs for axis, n in enumerate(x.shape) if axis in (axes or ())
-        }
+        declared = [(self._dynamic.get(name, ()), x) for name, x in named if name is not None]
+        changing = {n for axes, x in declared for axis, n in enumerate(x.shape) if axis in axes}
         dynamic = [
-            [axis for axis, n in enumerate(x.shape) if n in changing] if axes is None else axes
-            for axes, x in pairs
+            range(x.ndim)  # An answer. None may change how an earlier stage was traced.
+            if name is None
+            else self._dynamic.get(name, [axis for axis, n in enumerate(x.shape) if n in changing])
+            for name, x in named
         ]
         types = [TensorType(x.dtype, x.shape) for x in call.arrays]
         return self._specialisations.get(

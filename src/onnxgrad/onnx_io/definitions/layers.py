@@ -119,30 +119,16 @@ def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, epsilon: floa
     return ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), range(2, x.ndim), epsilon)
 
 
-def _standardize_groups(x: Tensor, count: int, epsilon: float) -> Tensor:
-    """As [batch, group, element]."""
-    if count < 1 or x.shape[1] % count:
-        raise ShapeError(f"the channels of {x.type} do not split into {count} groups")
-    return ops.standardize(
-        x.reshape(x.shape[0], count, math.prod(x.shape[1:]) // count), -1, epsilon
-    )
-
-
 @onnx_op("GroupNormalization", 18)
-def group_normalization_18(
-    x: Tensor, scale: Tensor, bias: Tensor, epsilon: float, num_groups: int
-) -> Tensor:
-    """Here the scale and the bias have an element for each group, not for each channel."""
-    y = _standardize_groups(x, num_groups, epsilon)
-    return (y * _by_channel(scale, y) + _by_channel(bias, y)).reshape(x.shape)
-
-
-@onnx_op("GroupNormalization", 21)
 def group_normalization(
-    x: Tensor, scale: Tensor, bias: Tensor, epsilon: float, num_groups: int, stash_type: int
+    x: Tensor, scale: Tensor, bias: Tensor, epsilon: float, num_groups: int, stash_type: int = 1
 ) -> Tensor:
-    y = _standardize_groups(x, num_groups, epsilon).reshape(x.shape)
-    return y * _by_channel(scale, x) + _by_channel(bias, x)
+    """The scale and the bias have an element for each channel; before opset 21, for each group."""
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ShapeError(f"the channels of {x.type} do not split into {num_groups} groups")
+    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, math.prod(x.shape[2:]))
+    scale, bias = (vector.reshape(num_groups, -1, 1) for vector in (scale, bias))
+    return ops.layer_norm(groups, scale, bias, (2, 3), epsilon).reshape(x.shape)
 
 
 @onnx_op("BatchNormalization", 7, fixed=[3, 4])

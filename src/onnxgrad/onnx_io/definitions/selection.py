@@ -49,10 +49,14 @@ def reverse_sequence(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int
     return ops.Gather(time_axis).apply(x, ops.where(time < lengths, lengths - 1 - time, time))
 
 
+def _places(mask: Array) -> list[Array]:
+    return [np.argwhere(mask).T]
+
+
 @onnx_op("NonZero", 9, fixed=ALL_INPUTS, host=True)
 def non_zero(x: Any) -> Tensor:
     mask = x.mapped(bool, BOOL) if isinstance(x, Strings) else x.astype(BOOL)
-    return ops.on_host(lambda mask: [np.argwhere(mask).T], mask)[0]
+    return ops.on_host(_places, mask)[0]
 
 
 @onnx_op("Compress", 9, fixed=[1], moves=[0], host=True)
