@@ -23,6 +23,7 @@ EXCEPTIONS = {
     r"test_logsoftmax_small_log_probability_float\d+_axis_-?\d_expanded(_ver18)?": (
         "its graph computes log(sum(exp(x))), which rounds the expected digits away"
     ),
+    r"test_dft_inverse(_opset19)?": "expects NumPy's rounding error of 2e-7 where the result is 0",
     "test_attention_4d_causal_fp16_expanded": "2 of 192 float16 values round 2 units apart",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "counts what ceil_mode adds as padding, which onnxruntime does not either"

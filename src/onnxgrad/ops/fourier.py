@@ -1,4 +1,4 @@
-"""The discrete Fourier transform: a matrix product for a short real signal, and otherwise NumPy.
+"""The discrete Fourier transform: lengths that the kernel cannot take go to NumPy.
 
 A signal is [..., time, parts]: one part if it is real, and two if it is complex.
 """
@@ -16,8 +16,6 @@ from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import Extent, TensorType, hint
 from onnxgrad.ops.base import Gradients, LibraryOp
 from onnxgrad.ops.lazy import Tensor
-
-_SHORT = 512
 
 
 @dataclass(frozen=True)
@@ -63,23 +61,11 @@ class Fourier(LibraryOp):
         return self.apply(x)
 
 
-def _as_product(op: Fourier, x: Tensor) -> Tensor:
-    """Of a real signal. The matrix is the transform of the identity."""
-    op.infer(x.type)
-    matrix = ops.tensor(op.evaluate(np.eye(int(x.shape[-2]))[..., None]), widened(x.dtype))
-    batch = range(x.ndim - 2)
-    product = ops.contract(
-        x[..., 0].astype(matrix.dtype), [*batch, "t"], matrix, "tfc", [*batch, *"fc"]
-    )
-    return product.astype(x.dtype)
-
-
 def fft(x: Tensor, length: Extent, onesided: bool = False) -> Tensor:
     """`onesided` leaves out the frequencies that, for a real signal, mirror the others."""
     if onesided and x.shape[-1] != 1:
         raise ShapeError(f"a one-sided transform takes a real signal, not {x.type}")
-    op, signal = Fourier(length, length // 2 + 1 if onesided else length), x[..., :length, :]
-    return _as_product(op, signal) if x.shape[-1] == 1 and length <= _SHORT else op.apply(signal)
+    return Fourier(length, length // 2 + 1 if onesided else length).apply(x[..., :length, :])
 
 
 def inverse_fft(x: Tensor, length: Extent, onesided: bool = False) -> Tensor:

@@ -26,10 +26,12 @@ from onnxgrad.ops import (
     Scatter,
     View,
 )
+from onnxgrad.ops.fourier import Fourier
 from onnxgrad.ops.views import Ints, row_major
 from onnxgrad.passes.fuse import Fused
 from onnxgrad.plan import nests
 from onnxgrad.plan.fitting import Machine
+from onnxgrad.plan.fourier import fourier_launch
 from onnxgrad.plan.library import library_launch
 from onnxgrad.plan.nests import Nest
 from onnxgrad.plan.products import Tables, product_launch
@@ -120,14 +122,21 @@ class _Planner:
                     start += region.shape[axis]
                 return joined
             case LibraryOp():
-                result, operands = self.fresh(value), list(map(self.timeline.in_memory, inputs))
-                launch, callback = library_launch(self._bound(op), operands, result)
-                self.constants.append(callback)
-                self.timeline.append([launch], type(op).__name__)
-                return result
+                return self._library(self._bound(op), inputs, self.fresh(value))
             case Scan():
                 return self._loop(op, inputs)
         raise AssertionError(f"no pass has lowered {value}")
+
+    def _library(self, op: LibraryOp, inputs: list[Region], result: Region) -> Region:
+        timeline, launch = self.timeline, None
+        if isinstance(op, Fourier):
+            inputs = [x if x.is_row_major else timeline.copied(x) for x in inputs]
+            launch = fourier_launch(op, inputs[0], result, timeline.machine)
+        if launch is None:
+            launch, callback = library_launch(op, list(map(timeline.in_memory, inputs)), result)
+            self.constants.append(callback)
+        timeline.append([launch], type(op).__name__)
+        return result
 
     def _kernel(self, node: Value, kernel: Fused, inputs: list[Region]) -> list[Region]:
         timeline, translation, body = self.timeline, translate(node), kernel.body
