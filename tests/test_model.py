@@ -179,7 +179,7 @@ def test_a_batch_of_one_that_was_baked_in_takes_any_batch():
 
 def test_a_dynamic_batch_beside_a_baked_one_is_split_with_it():
     model = og.load(
-        onnx_model("g (float[1, 2] x, float[n, 2] z) => (float[n, 2] y) { y = Add(x, z) }")
+        onnx_model("g (float[1, 2] x, float[batch, 2] z) => (float[batch, 2] y) { y = Add(x, z) }")
     )
     assert_close(model.run({"x": normal(4, 2), "z": normal(4, 2)})["y"], 2 * normal(4, 2))
 

@@ -72,6 +72,9 @@ class Backend(base.Backend):
         model = helper.make_model(
             helper.make_graph([node], "node", sources, results), opset_imports=imports
         )
+        named = list(filter(None, node.input))
+        if isinstance(inputs, list | tuple) and len(inputs) == len(named):  # A name may repeat.
+            inputs = dict(zip(named, inputs, strict=True))
         return cls.prepare(model, device).run(inputs)
 
 

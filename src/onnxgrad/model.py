@@ -5,18 +5,20 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from onnxgrad import onnx_io, ops
 from onnxgrad.bounded import BoundedCache
-from onnxgrad.dtypes import FLOATS, Array
+from onnxgrad.dtypes import FLOATS, HALVES, Array
 from onnxgrad.errors import ArgumentError, DTypeError, InputError, ShapeError, UnsupportedError
 from onnxgrad.names import as_names, listed, matching, near
 from onnxgrad.onnx_io import Network, Port, feeds, sharing
 from onnxgrad.onnx_io.execute import stored_value
-from onnxgrad.ops import Parameter, Tensor, context
+from onnxgrad.onnx_io.values import Strings
+from onnxgrad.ops import DataDependent, Parameter, Tensor, context
 from onnxgrad.runtime import Engine, Function
 from onnxgrad.transforms import backward, tree, vmap
 
@@ -68,7 +70,12 @@ class Model:
     def matching(self, patterns: str | Iterable[str]) -> set[str]:
         """The names of the parameters that any of the globs matches. Each must match something."""
         known = {alias: name for name, alias in self.aliases.items()}
-        return matching(patterns, known | {name: name for name in self.parameters})
+        known |= {name: name for name in self.parameters}
+        for name in as_names(patterns):
+            if name in self.frozen and name not in known:
+                why = self.frozen[name]
+                raise ArgumentError(f"{name!r} is frozen ({why}); call unfreeze({name!r}) first")
+        return matching(patterns, known)
 
     @property
     def frozen(self) -> Mapping[str, str]:
@@ -121,8 +128,16 @@ class Model:
         """The compiled function behind `run`."""
         names = None if outputs is None else self._known(outputs, ())
         return self._functions.get((names, training)) or self._compile(
-            (names, training), training, lambda given: self(given, names)
+            (names, training), training, lambda given: self._as_declared(self(given, names))
         )
+
+    def _as_declared(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Half-precision weights are held as float32, which widens what is computed from them."""
+        for name, port in self.network.outputs.items():
+            if port.dtype in HALVES and name in results:
+                narrow = partial(ops.tensor, dtype=port.dtype)
+                results[name] = tree.map_leaves(narrow, results[name])
+        return results
 
     def vjp(
         self,
@@ -160,6 +175,11 @@ class Model:
     def untie(self, name: str) -> None:
         """Give each use of a parameter a copy of its own."""
         self._replace(sharing.untied(self.network, self._parameter(name)))
+
+    def unfreeze(self, patterns: str | Iterable[str]) -> None:
+        """Make parameters of the tensors in `frozen` that any of the globs matches."""
+        names = matching(patterns, {name: name for name in (*self.frozen, *self.parameters)})
+        self._replace(sharing.unfrozen(self.network, names))
 
     def _parameter(self, pattern: str) -> str:
         first, *others = names = sorted(self.matching(pattern))
@@ -218,7 +238,8 @@ class Model:
     def _execute(
         self, fed: dict[str, Tensor], replaced: dict[str, Tensor], watched: Collection[str]
     ) -> dict[str, Tensor]:
-        types = {name: x.type for name, x in fed.items() if isinstance(x, Tensor)}
+        numbers = {name: x.ids if isinstance(x, Strings) else x for name, x in fed.items()}
+        types = {name: x.type for name, x in numbers.items() if isinstance(x, Tensor)}
         baked = feeds.baked_batch(self.network, types)
         if baked and watched:
             raise UnsupportedError(
@@ -234,7 +255,16 @@ class Model:
             with context.setting(context.mode, own):
                 if not baked:
                     return on_examples({})
-                each = vmap(on_examples)({name: ops.expand_dims(fed[name], 1) for name in baked})
+                each = vmap(on_examples)(
+                    tree.map_leaves(lambda x: ops.expand_dims(x, 1), {x: fed[x] for x in baked})
+                )
+        except DataDependent as error:
+            if not baked:
+                raise
+            raise UnsupportedError(
+                f"the model was exported for one example, and data decides its shapes, so it takes "
+                f"one example at a time, not {types[baked[0]]}"
+            ) from error
         except ShapeError as error:
             shown = ", ".join(f"{name!r} is {type}" for name, type in types.items())
             raise ShapeError(f"{error} (of the inputs, {shown})") from error
@@ -247,7 +277,7 @@ class Model:
     ) -> dict[str, Tensor]:
         cotangents = [given.pop(_COTANGENT + name) for name in sinks]
         fed, constants = self._fed(given), self.network.constants
-        fed |= {name: ops.watch(fed[name]) for name in sources if name in fed}
+        fed |= {x: ops.watch(fed[x]) for x in sources if isinstance(fed.get(x), Tensor)}
         leaves = {
             stored: ops.watch(stored_value(stored))
             for name, stored in constants.items()
@@ -258,6 +288,8 @@ class Model:
         }
         tensors = self._execute(fed, replaced, set(sources) - fed.keys() - replaced.keys())
         for name in (*sources, *sinks):
+            if not isinstance(tensors[name], Tensor):
+                raise DTypeError(f"{name!r} is no tensor of numbers, and only those have gradients")
             if tensors[name].dtype not in FLOATS:
                 raise DTypeError(
                     f"{name!r} is {tensors[name].type}, and only floats have gradients"

@@ -86,6 +86,22 @@ def assert_slopes_match_onnxruntime(path, model, feeds, dy, gradients, names):
         assert min(errors) < 0.01, (name, errors)
 
 
+def in_float64(path):
+    proto = onnx.load(path)
+    attributes = [x for node in proto.graph.node for x in node.attribute]
+    for tensor in [*proto.graph.initializer, *(x.t for x in attributes if x.HasField("t"))]:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            array = onnx.numpy_helper.to_array(tensor).astype(float)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    for x in attributes:
+        if x.name in ("to", "dtype") and x.i == onnx.TensorProto.FLOAT:
+            x.i = onnx.TensorProto.DOUBLE
+    for port in (x.type.tensor_type for x in (*proto.graph.input, *proto.graph.output)):
+        if port.elem_type == onnx.TensorProto.FLOAT:
+            port.elem_type = onnx.TensorProto.DOUBLE
+    return proto
+
+
 def assert_trains_and_saves(model, feeds, other_feeds, path):
     name, y = next(iter(model.run(feeds).items()))
     target = y / 2
@@ -161,7 +177,16 @@ def test_piper(tmp_path):
     # Durations are rounded up, so no gradient reaches the network that predicts them.
     unreached = {name for name, why in model.frozen.items() if why == "no gradient reaches it"}
     assert all(re.search(r"^dp\.|Constant|onnx::Exp", name) for name in unreached)
-    assert_slopes_match_onnxruntime(
-        path, model, feeds, dy, gradients, [x for x in gradients if x not in flat]
-    )
+    # Its many leaky ReLUs leave float32 no step that is both short enough and long enough.
+    wide = og.load(in_float64(path))
+    for name in gradients:
+        if name not in flat:
+            step = 1e-8 * gradients[name].astype(float) / np.linalg.norm(gradients[name])
+            weight = wide.parameters[name].numpy()
+            sums = []
+            for moved in (weight + step, weight - step, weight):
+                wide.parameters[name].assign(moved)
+                sums += [] if moved is weight else [(wide.run(feeds)["output"] * dy).sum()]
+            slope = (sums[0] - sums[1]) / 2e-8
+            assert slope == pytest.approx(np.linalg.norm(gradients[name]), 0.01), name
     assert_trains_and_saves(model, feeds, speech(3, 12), tmp_path / "tuned.onnx")

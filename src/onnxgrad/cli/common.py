@@ -11,7 +11,7 @@ import typer
 
 from onnxgrad.data.arrays import Examples, check_count
 from onnxgrad.dtypes import F32, FLOATS, Array
-from onnxgrad.errors import ArgumentError, InputError
+from onnxgrad.errors import ArgumentError, InputError, UnsupportedError
 from onnxgrad.files import check_writable
 from onnxgrad.model import Model
 from onnxgrad.names import listed, near
@@ -88,17 +88,19 @@ def first_batch(arrays: dict[str, Array], size: int) -> dict[str, Array]:
 
 
 def made_up(model: Model, batch_size: int, extent: int) -> dict[str, Array]:
-    """Noise for floats. Ones for the rest: a valid token id, and a mask that hides nothing.
+    """Positive noise for floats. Ones for the rest: a valid token, a mask that hides nothing.
 
     `extent` is for the dynamic axes other than the first.
     """
     check_count("batch_size", batch_size)
     rng, arrays = np.random.default_rng(0), {}
     for name, port in model.inputs.items():
+        if port.around or (port.dtype is not None and port.dtype.hasobject):
+            raise UnsupportedError(f"{name!r} is a {port}, which cannot be made up; give data")
         axes = enumerate(port.shape or ())
         shape = [n if isinstance(n, int) else extent if axis else batch_size for axis, n in axes]
         dtype = F32 if port.dtype is None else port.dtype
         arrays[name] = np.asarray(
-            rng.normal(size=shape) if dtype in FLOATS else np.ones(shape), dtype
+            rng.uniform(size=shape) if dtype in FLOATS else np.ones(shape), dtype
         )
     return arrays

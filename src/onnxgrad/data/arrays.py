@@ -17,6 +17,10 @@ class Examples:
     """An array with no axes is a setting, and goes with every batch."""
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
+        if other := next((x for x in arrays if not isinstance(arrays[x], np.ndarray)), None):
+            raise InputError(
+                f"{other!r} is no array of numbers to cut in batches; use Trainer.step"
+            )
         self.arrays = arrays
         lengths = {name: len(array) for name, array in arrays.items() if array.ndim}
         if len(set(lengths.values())) > 1:

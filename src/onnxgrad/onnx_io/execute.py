@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from onnxgrad import ops
-from onnxgrad.dtypes import ALL, FLOATS, HALVES
+from onnxgrad.dtypes import ALL, F32, FLOATS, HALVES
 from onnxgrad.errors import Error, ModelError
 from onnxgrad.ir import located
 from onnxgrad.onnx_io.network import Network, Node, Stored, Subgraph
 from onnxgrad.onnx_io.values import Shadowed, Strings, as_float, shared_ids
-from onnxgrad.ops import Parameter, Tensor
+from onnxgrad.ops import Parameter, Tensor, context
 from onnxgrad.transforms import tree
 
 #: Ops that quantised models apply to integers. They mean the same on floats, and so on shadows.
 _ARITHMETIC = {"Add", "Sub", "Mul", "Neg", "Max", "Min", "Clip", "Relu", "Where", "Pad", "MaxPool"}
+_holds_halves_wide = ContextVar("holds_halves_wide", default=False)
 
 
 def stored_value(stored: Stored) -> Any:
@@ -39,11 +41,9 @@ def execute(
     values: dict[str, Any] = dict.fromkeys(network.inputs)
     values.update((name, stored_value(stored)) for name, stored in network.constants.items())
     values.update(inputs)
-    _run(network.nodes, values, watched)
-    # Half-precision weights are held as float32, which widens whatever is computed from them.
-    for name, port in network.outputs.items():
-        if port.dtype in HALVES and name not in watched and isinstance(values[name], Tensor):
-            values[name] = values[name].astype(port.dtype)
+    is_wide = any(x.dtype in HALVES for x in network.tensors if isinstance(x.contents, Parameter))
+    with context.setting(_holds_halves_wide, is_wide):
+        _run(network.nodes, values, watched)
     return values
 
 
@@ -72,7 +72,8 @@ def _run(nodes: Sequence[Node], values: MutableMapping[str, Any], watched: Colle
         with located(node.origin):
             for name, result in zip(node.outputs, _checked(node, inputs, attributes), strict=False):
                 if name:
-                    values[name] = ops.watch(result) if name in watched else result
+                    is_watched = name in watched and isinstance(result, Tensor)
+                    values[name] = ops.watch(result) if is_watched else result
 
 
 def _recompute(
@@ -103,6 +104,10 @@ def _checked(node: Node, inputs: list[Any], attributes: dict[str, Any]) -> Seque
     return results
 
 
+def _narrows(x: Any, y: Any) -> bool:
+    return isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype == F32 and y.dtype in HALVES
+
+
 def _apply(node: Node, inputs: list[Any], attributes: dict[str, Any]) -> Any:
     """An op that only moves elements moves strings by their ids, and shadows with their values."""
 
@@ -115,6 +120,9 @@ def _apply(node: Node, inputs: list[Any], attributes: dict[str, Any]) -> Any:
         vocabulary, ids = shared_ids(list(moved.values()))
         return tree.map_leaves(vocabulary, apply(dict(zip(moved, ids, strict=True))))
     result = apply({})
+    if node.op_type == "Cast" and _holds_halves_wide.get() and _narrows(inputs[0], result):
+        # It rounds the values, but a small gradient must not be rounded to nothing.
+        return ops.with_gradient_of(result.astype(F32), inputs[0])
     carried = dict(enumerate(inputs)) if node.op_type in _ARITHMETIC else moved
     quantised = {x.dtype for x in carried.values() if isinstance(x, Shadowed)}
     if not quantised:

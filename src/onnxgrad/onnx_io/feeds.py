@@ -18,6 +18,8 @@ from onnxgrad.onnx_io.values import Strings
 from onnxgrad.ops import Tensor
 from onnxgrad.transforms import tree
 
+_AMBIGUOUS = "its rows could be one for each example or shared by all; use another batch size"
+
 
 def as_mapping(feeds: Any) -> Mapping[str, Any]:
     if not isinstance(feeds, Mapping):
@@ -114,10 +116,22 @@ def baked_batch(network: Network, types: Mapping[str, TensorType]) -> list[str]:
         if types[name].shape[0] != types[baked[0]].shape[0]:
             pair = f"{baked[0]!r} is {types[baked[0]]} and {name!r} is {types[name]}"
             raise InputError(f"{pair}: their batch sizes differ")
-    # Beside those, an input with a dynamic first axis of that extent has a row for each example.
-    size = types[baked[0]].shape[:1] if baked else None
-    dynamic = (name for name in types if isinstance((network.inputs[name].shape or (0,))[0], str))
-    return baked + [name for name in dynamic if types[name].shape[:1] == size]
+    return baked + [name for name in types if baked and _joins(network, types, name, baked[0])]
+
+
+def _joins(network: Network, types: Mapping[str, TensorType], name: str, baked: str) -> bool:
+    """Whether an input with a dynamic first axis has a row for each example, or serves them all."""
+    axis = (network.inputs[name].shape or (0,))[0]
+    if not isinstance(axis, str):
+        return False
+    given, is_batch = types[name], "batch" in axis.lower()
+    if (given.shape[0] == types[baked].shape[0]) != is_batch and given.shape[0] != 1:
+        raise InputError(
+            f"{baked!r} was exported for one example and is {types[baked]}, while {name!r} is "
+            f"{network.inputs[name]} and is {given}: "
+            + ("their batch sizes differ" if is_batch else _AMBIGUOUS)
+        )
+    return is_batch and given.shape[0] != 1
 
 
 def dynamic_axes(network: Network) -> dict[str, list[int]]:

@@ -21,9 +21,9 @@ from onnx import (
 )
 
 from onnxgrad.errors import ModelError
-from onnxgrad.onnx_io import registry
+from onnxgrad.onnx_io import protos, registry
 from onnxgrad.onnx_io.declarations import port_of
-from onnxgrad.onnx_io.network import Network, Node, Stored, Subgraph
+from onnxgrad.onnx_io.network import Claim, Network, Node, Stored, Subgraph
 from onnxgrad.onnx_io.registry import canonical_domain
 
 MAX_NESTING = 64
@@ -32,8 +32,12 @@ _LACKING = registry.Definition(lambda *inputs, **attributes: None, 0, (), (), ho
 _LEGACY_ATTRIBUTE = "consumed_inputs"
 
 
-def flatten(model: ModelProto, stored: dict[int, Stored], network: Network) -> None:
-    """Fill in the network's nodes and constants. `stored` is by the id of each `TensorProto`."""
+def link(network: Network, model: ModelProto, stored: dict[int, Stored]) -> None:
+    """Fill `network` from a skeleton, and the tensors by the ids of their emptied protos."""
+    network.tensors = [stored[id(tensor)] for tensor in protos.tensors(model)]
+    network.skeleton = model.SerializeToString()
+    network.inputs = {info.name: port_of(info) for info in model.graph.input}
+    network.outputs = {info.name: port_of(info) for info in model.graph.output}
     flattener = _Flattener(model, stored, network)
     flattener.add_initializers(model.graph, lambda name: name)
     flattener.add_nodes(model.graph.node, _versions(model.opset_import), lambda name: name, {}, ())
@@ -94,7 +98,7 @@ class _Flattener:
             raise ModelError(
                 f"the sparse tensor {sparse.values.name!r} is not valid: {error}"
             ) from None
-        return Stored(dense, dense.dtype, is_buffer=True)
+        return Stored(dense, dense.dtype, claim=Claim.UNSAVED)
 
     def _subgraph(
         self,
@@ -181,7 +185,7 @@ class _Flattener:
                 self.add_constant(output, tensor)
             case [("value_float" | "value_floats" | "value_int" | "value_ints" as kind, numbers)]:
                 array = np.array(numbers, np.float32 if "float" in kind else np.int64)
-                self.add_constant(output, Stored(array, array.dtype, is_buffer=True))
+                self.add_constant(output, Stored(array, array.dtype, claim=Claim.UNSAVED))
             case [("value_string" | "value_strings", words)]:
                 self.add_constant(output, Stored(np.array(words, object), np.dtype(object)))
             case [("sparse_value", sparse)]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -45,6 +46,15 @@ class Port:
         return " of ".join([*self.around, f"{dtype}[{axes}]"])
 
 
+class Claim(Enum):
+    """What the exporter, or the user, says of a tensor."""
+
+    WEIGHT = auto()
+    DERIVED = auto()  #: Computed from weights, or perhaps only from their shapes or types.
+    CONSTANT = auto()
+    UNSAVED = auto()  #: It is written back as it was read, so it cannot be trained.
+
+
 @dataclass(eq=False)
 class Stored:
     """A tensor of the file."""
@@ -54,7 +64,7 @@ class Stored:
     external: bool = False
     name: str = ""
     is_initializer: bool = False
-    is_buffer: bool = False  #: The exporter says that it is no weight.
+    claim: Claim | None = None
     source: str = ""  #: The weight that the exporter says it was made from.
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, helper
 
 
 def bodies(model: ModelProto) -> Iterator[GraphProto | FunctionProto]:
@@ -21,6 +21,26 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
         found = list(body.initializer) if isinstance(body, GraphProto) else []
         found += [x.t for node in body.node for x in node.attribute if x.HasField("t")]
         yield from found
+
+
+def names(model: ModelProto) -> Iterator[str | bytes]:
+    """The parser gives bytes for a name that is not text."""
+    yield from (x.domain for x in model.opset_import)
+    for body in bodies(model):
+        if isinstance(body, GraphProto):
+            yield from (x.name for x in (*body.input, *body.output, *body.initializer))
+        for node in body.node:
+            yield from (node.op_type, node.domain, node.name, *node.input, *node.output)
+            yield from (x.name for x in node.attribute)
+
+
+def make_float_lists_tensors(model: ModelProto) -> None:
+    """A Constant's list of floats may be a weight, and only tensors are written back."""
+    for node in (node for body in bodies(model) for node in body.node):
+        for x in node.attribute if node.op_type == "Constant" else ():
+            if x.name == "value_floats" and not x.ref_attr_name:
+                tensor = helper.make_tensor("", TensorProto.FLOAT, [len(x.floats)], list(x.floats))
+                x.CopyFrom(helper.make_attribute("value", tensor))
 
 
 def clear_contents(tensor: TensorProto) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,12 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from onnxgrad.dtypes import U8, DType, bits_of
 from onnxgrad.errors import ArgumentError, FileError, ModelError, UnsupportedError
 from onnxgrad.onnx_io import protos
-from onnxgrad.onnx_io.declarations import element_type, port_of
-from onnxgrad.onnx_io.flatten import flatten
+from onnxgrad.onnx_io.declarations import element_type
+from onnxgrad.onnx_io.flatten import link
 from onnxgrad.onnx_io.network import Network, Stored
+from onnxgrad.onnx_io.provenance import record_claims
+from onnxgrad.onnx_io.sharing import with_own_statistics
 from onnxgrad.onnx_io.weights import find_weights
-
-_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
-_EXPORTED_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 
 
 def read_network(source: Any, despite_blockers: bool = False) -> Network:
@@ -34,35 +32,19 @@ def read_network(source: Any, despite_blockers: bool = False) -> Network:
         ]
         raise UnsupportedError("\n".join(["the model needs ops that onnxgrad lacks:", *lines]))
     find_weights(network)  # The parser's copy of the weights is gone before their own is made.
-    return network
+    return with_own_statistics(network)
 
 
 def _read(network: Network, model: ModelProto) -> None:
+    if damaged := next((x for x in protos.names(model) if isinstance(x, bytes)), None):
+        raise ModelError(f"the file is damaged: the name {damaged!r} is not UTF-8")
+    protos.make_float_lists_tensors(model)
     found = list(protos.tensors(model))
     stored = {id(tensor): _read_tensor(tensor, network.paths) for tensor in found}
     for tensor in found:
         protos.clear_contents(tensor)
     link(network, model, stored)
-
-
-def link(network: Network, model: ModelProto, stored: dict[int, Stored]) -> None:
-    """Fill `network` from a skeleton, and the tensors by the ids of their emptied protos."""
-    graph = model.graph
-    network.tensors = [stored[id(tensor)] for tensor in protos.tensors(model)]
-    network.skeleton = model.SerializeToString()
-    network.inputs = {info.name: port_of(info) for info in graph.input}
-    network.outputs = {info.name: port_of(info) for info in graph.output}
-    flatten(model, stored, network)
-    notes = {
-        x.name: {y.key: y.value for y in x.metadata_props}
-        for x in (*graph.input, *graph.value_info)
-    }
-    for name in notes.keys() & network.constants.keys():
-        origins = re.findall("'([^']*)'", notes[name].get(_FOLDED_FROM, ""))
-        kinds = {notes.get(x, {}).get(_EXPORTED_KIND) for x in (name, *origins)} - {None}
-        network.constants[name].is_buffer = bool(kinds) and "PARAMETER" not in kinds
-        readable = (x for x in origins if "." in x and x not in network.constants)
-        network.constants[name].source = next(readable, "")
+    record_claims(model, network.constants)
 
 
 def _parse(source: Any, paths: list[Path]) -> ModelProto:

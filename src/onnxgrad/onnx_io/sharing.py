@@ -1,10 +1,10 @@
-"""Weights that an exporter has merged or duplicated: finding them, and setting them right."""
+"""Weights that an exporter has merged, duplicated or hidden: finding and mending them."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +13,9 @@ from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from onnxgrad.errors import ArgumentError, ShapeError
 from onnxgrad.onnx_io import protos
-from onnxgrad.onnx_io.network import Network, Stored
-from onnxgrad.onnx_io.reader import link
-from onnxgrad.onnx_io.weights import find_uses, find_weights
+from onnxgrad.onnx_io.flatten import link
+from onnxgrad.onnx_io.network import Claim, Network, Stored
+from onnxgrad.onnx_io.weights import STATISTICS, find_uses, find_weights, is_statistic
 
 #: The scope of a node that shares a weight on purpose.
 _TIED = "tied"
@@ -117,7 +117,7 @@ def untied(network: Network, name: str) -> Network:
     def edit(graph: GraphProto, stored: dict[int, Stored]) -> list[TensorProto]:
         users = [node for node in graph.node if name in node.input]
         copies = [x.output[0] for x in users if x.op_type == "Identity"]
-        fresh = (x for n in itertools.count(1) if (x := f"{name}.{n}") not in network.names)
+        fresh = _fresh_names(network, name)
         for copy in copies:
             _remove(graph, copy)
         for node in [x for x in users if x.op_type != "Identity"][1:]:
@@ -125,9 +125,43 @@ def untied(network: Network, name: str) -> Network:
             node.input[:] = [copies[-1] if x == name else x for x in node.input]
         if not copies:
             raise ArgumentError(f"{name!r} has only one use in the main graph")
-        blank = replace(original, name="", source="")
-        return [
-            _add(graph, stored, x, replace(blank, contents=original.array.copy())) for x in copies
-        ]
+        return [_add(graph, stored, x, _copy_of(original)) for x in copies]
 
     return _edited(network, edit)
+
+
+def _fresh_names(network: Network, stem: str) -> Iterator[str]:
+    return (x for n in itertools.count(1) if (x := f"{stem}.{n}") not in network.names)
+
+
+def _copy_of(tensor: Stored) -> Stored:
+    return replace(tensor, name="", source="", contents=tensor.array.copy())
+
+
+def with_own_statistics(network: Network) -> Network:
+    """A new BatchNorm's gain equals its variance, so exporters merge them. That is never meant."""
+    merged = {
+        node.inputs[place]: tensor
+        for tensor, uses in find_uses(network).items()
+        for node, place in uses
+        if is_statistic(node, place) and not all(is_statistic(*use) for use in uses)
+    }
+
+    def edit(graph: GraphProto, stored: dict[int, Stored]) -> list[TensorProto]:
+        fresh, added = _fresh_names(network, "running_statistic"), []
+        for node in (x for x in graph.node if x.op_type == "BatchNormalization"):
+            for place in (n for n in STATISTICS if node.input[n] in merged):
+                tensor, node.input[place] = merged[node.input[place]], next(fresh)
+                added.append(_add(graph, stored, node.input[place], _copy_of(tensor)))
+        return added
+
+    return _edited(network, edit) if merged else network
+
+
+def unfrozen(network: Network, names: set[str]) -> Network:
+    tensors = [x for x in network.constants.values() if x.name in names]
+    if unsaved := next((x for x in tensors if x.claim is Claim.UNSAVED), None):
+        raise ArgumentError(f"{unsaved.name!r} is no dense tensor, and could not be saved again")
+    for tensor in tensors:
+        tensor.claim = Claim.WEIGHT
+    return _edited(network, lambda graph, stored: [])

@@ -4,15 +4,29 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxgrad.dtypes import FLOATS, widened
+from onnxgrad.dtypes import BOOL, FLOATS, I32, I64, widened
 from onnxgrad.onnx_io.aliases import GENERATED, find_aliases
-from onnxgrad.onnx_io.network import Network, Node, Statistic, Stored, Uses, Weight, every_node
+from onnxgrad.onnx_io.network import (
+    Claim,
+    Network,
+    Node,
+    Statistic,
+    Stored,
+    Uses,
+    Weight,
+    every_node,
+)
 from onnxgrad.ops import Parameter
 
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
 #: No trained weight comes near what attention masks are filled with.
 _MASK_FILL = -1e4
-_STATISTICS = (3, 4)
+#: Among the inputs of BatchNormalization.
+STATISTICS = (3, 4)
+
+
+def is_statistic(node: Node, place: int) -> bool:
+    return node.op_type == "BatchNormalization" and place in STATISTICS
 
 
 def find_uses(network: Network) -> Uses:
@@ -32,18 +46,18 @@ def find_weights(network: Network) -> None:
     """Turn weights into `Parameter`s and running statistics into `Statistic`s."""
     nodes, uses = list(every_node(network.nodes)), find_uses(network)
     makers = {name: node.op_type for node in nodes for name in node.outputs}
-    waves = _position_waves(network, nodes)
+    integers, waves = _quantised(network, nodes), _position_waves(network, nodes, makers)
     reached, through_waves = (_reached(network, nodes, ends) for ends in (waves, set()))
     for tensor in (tensor for tensor in uses if tensor.dtype in FLOATS):
-        statistics = [
-            node.op_type == "BatchNormalization" and n in _STATISTICS for node, n in uses[tensor]
-        ]
+        statistics = [is_statistic(*use) for use in uses[tensor]]
         reason: str | None
         if statistics and all(statistics):
             reason = "a running statistic"
+        elif tensor.claim is Claim.WEIGHT and tensor.array.size and uses[tensor]:
+            reason = None
         elif tensor.array.ndim == 0:
             reason = "a plain number"
-        elif any(_scales_integers(node, makers) for node, _ in uses[tensor]):
+        elif any(_scales_integers(node, integers) for node, _ in uses[tensor]):
             reason = "a quantisation scale"
         elif tensor not in reached:
             reason = (
@@ -67,7 +81,9 @@ def find_weights(network: Network) -> None:
 
 def _differentiable(node: Node) -> list[str]:
     inside = [name for graph in node.subgraphs for name in graph.outputs]
-    return inside + [name for n, name in enumerate(node.inputs) if n not in node.definition.fixed]
+    # A classifier that ends in ArgMax is trained on the scores before it.
+    fixed = () if node.op_type == "ArgMax" else node.definition.fixed
+    return inside + [name for n, name in enumerate(node.inputs) if n not in fixed]
 
 
 def _reached(network: Network, nodes: list[Node], ends: set[str]) -> set[Stored]:
@@ -79,27 +95,25 @@ def _reached(network: Network, nodes: list[Node], ends: set[str]) -> set[Stored]
     return {tensor for name, tensor in network.constants.items() if name in names}
 
 
-def _position_waves(network: Network, nodes: list[Node]) -> set[str]:
+def _position_waves(network: Network, nodes: list[Node], makers: dict[str, str]) -> set[str]:
     """Sines and cosines of what owes nothing to activations: rotary and sinusoidal encodings."""
     floats = {name for name, tensor in network.constants.items() if tensor.dtype in FLOATS}
-    active = {
-        name
-        for name, port in network.required.items()
-        if port.dtype in FLOATS or port.dtype is None
-    }
+    active = {name for name, port in network.required.items() if port.dtype not in (I32, I64, BOOL)}
     active.update(name for node in nodes for graph in node.subgraphs for name in graph.inputs)
     for node in nodes:
         is_embedding = node.op_type == "Gather" and node.inputs[0] in floats
-        if is_embedding or not active.isdisjoint(_differentiable(node)):
+        is_layer = node.op_type in ("Gemm", "Conv") or _is_bias(node, makers)
+        if is_embedding or is_layer or not active.isdisjoint(_differentiable(node)):
             active.update(node.outputs)
     return {y for node in nodes if node.op_type in ("Sin", "Cos") for y in node.outputs} - active
 
 
 def _why_no_weight(tensor: Stored, in_layer: bool) -> str | None:
     array = tensor.array
-    if tensor.is_buffer or array.size == 0:
+    if tensor.claim in (Claim.CONSTANT, Claim.UNSAVED) or array.size == 0:
         return "a constant of the exported program"
-    is_literal = not in_layer and (not tensor.is_initializer or GENERATED.match(tensor.name))
+    is_unnamed = not tensor.is_initializer or GENERATED.match(tensor.name)
+    is_literal = is_unnamed and not in_layer and tensor.claim is not Claim.DERIVED
     if is_literal and (array == array.flat[0]).all():
         return "a plain number"  # Also the zeros that a recurrent layer starts from.
     if array.min() <= _MASK_FILL and np.isin(array, (0, 1, array.min())).all():
@@ -107,14 +121,26 @@ def _why_no_weight(tensor: Stored, in_layer: bool) -> str | None:
     return None
 
 
-def _scales_integers(node: Node, makers: dict[str, str]) -> bool:
-    """Dynamic quantisation multiplies the activation's scale by the weight's in a plain Mul."""
-    return node.op_type == "Mul" and "DynamicQuantizeLinear" in map(makers.get, node.inputs)
+def _quantised(network: Network, nodes: list[Node]) -> set[str]:
+    """Stored bytes on their way to floats, and the results of dynamic quantisation."""
+    small = {name for name, x in network.constants.items() if x.dtype.kind in "iu"}
+    small = {name for name in small if network.constants[name].dtype.itemsize == 1}
+    for node in nodes:
+        if node.op_type in ("Cast", "Sub", "Transpose") and node.inputs[0] in small:
+            small.update(node.outputs)
+    return small | {y for x in nodes if x.op_type == "DynamicQuantizeLinear" for y in x.outputs}
+
+
+def _scales_integers(node: Node, integers: set[str]) -> bool:
+    """Some quantisers apply their scales in a plain Mul."""
+    return node.op_type == "Mul" and not integers.isdisjoint(node.inputs)
+
+
+def _is_bias(node: Node, makers: dict[str, str]) -> bool:
+    return node.op_type == "Add" and any(makers.get(x) in _PRODUCTS for x in node.inputs)
 
 
 def _is_in_layer(node: Node, makers: dict[str, str]) -> bool:
     """Whether the node's stored inputs are a layer's weights, whatever their size."""
-    is_bias = node.op_type == "Add" and any(makers.get(x) in _PRODUCTS for x in node.inputs)
-    return (
-        is_bias or node.op_type in {*_PRODUCTS, "PRelu"} or node.op_type.endswith("Normalization")
-    )
+    is_norm = node.op_type.endswith("Normalization")
+    return is_norm or node.op_type in {*_PRODUCTS, "PRelu"} or _is_bias(node, makers)

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxgrad.dtypes import HALVES, U8, Array, bits_of
-from onnxgrad.errors import NonFiniteError
+from onnxgrad.errors import FileError, NonFiniteError
 from onnxgrad.files import replacing
 from onnxgrad.onnx_io import protos
 from onnxgrad.onnx_io.network import Network, Stored
@@ -24,6 +24,8 @@ _PAGE = 4096
 
 
 def write_network(network: Network, path: Path, keep_dropout: bool) -> None:
+    if path.resolve() in network.paths[1:]:
+        raise FileError(f"{path} holds the weights of {network.paths[0]}; save under another name")
     model = ModelProto.FromString(network.skeleton)
     sizes = [stored.array.size * stored.dtype.itemsize for stored in network.tensors]
     too_large = len(network.skeleton) + sum(sizes) > PROTO_LIMIT
@@ -77,11 +79,26 @@ def _append(tensor: TensorProto, array: Array, data: BinaryIO, location: str) ->
     data.write(array.reshape(-1).view(np.uint8).data)
 
 
+def _fed_names(model: ModelProto) -> set[str]:
+    """The model's inputs, and what the functions that it passes them to call them."""
+    fed = {x.name for x in model.graph.input} - {x.name for x in model.graph.initializer}
+    formals = {(x.domain, x.name): x.input for x in model.functions}
+    calls = [node for body in protos.bodies(model) for node in body.node]
+    pairs = [
+        pair
+        for x in calls
+        for pair in zip(x.input, formals.get((x.domain, x.op_type), ()), strict=False)
+    ]
+    while passed := {formal for actual, formal in pairs if actual in fed} - fed:
+        fed |= passed
+    return fed
+
+
 def _set_inference_mode(model: ModelProto, keep_dropout: bool) -> None:
     opset = max(
         (x.version for x in model.opset_import if not canonical_domain(x.domain)), default=7
     )
-    fed = {x.name for x in model.graph.input} - {x.name for x in model.graph.initializer}
+    fed = _fed_names(model)
     for body in protos.bodies(model):
         used = {name for node in body.node for name in node.input}
         used |= {x.name for x in body.output} if isinstance(body, GraphProto) else set(body.output)

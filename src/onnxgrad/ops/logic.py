@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,6 +172,10 @@ class Require(Elementwise):
         return dy, None
 
 
+#: Set inside a branch that is computed even when it is not taken. Then no check may fail.
+branch_taken: ContextVar[Tensor | None] = ContextVar("branch_taken", default=None)
+
+
 def require(
     x: Tensor,
     ok: Tensor,
@@ -179,6 +184,8 @@ def require(
     subject: str = "",
     error: type[Error] = RangeError,
 ) -> Tensor:
+    if (taken := branch_taken.get()) is not None:
+        x, ok = where(ok | taken, x, 0), ok | ~taken
     return Require(complaint, bound, subject, error).apply(x, ok)
 
 

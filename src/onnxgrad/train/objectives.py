@@ -9,13 +9,15 @@ from typing import Any, NamedTuple, TypeAlias
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS
 from onnxgrad.errors import ArgumentError, InputError, ShapeError
-from onnxgrad.ir import Extent
+from onnxgrad.ir import Extent, same
 from onnxgrad.model import Model
 from onnxgrad.names import listed, near
 from onnxgrad.onnx_io import feeds
 from onnxgrad.ops import Tensor, context
+from onnxgrad.transforms import tree
 
 Batch: TypeAlias = Mapping[str, Tensor]
+_KEEP_ORDER = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
 class Measured(NamedTuple):
@@ -69,18 +71,28 @@ def _target(named: Named, loss: str) -> Tensor:
     return next(iter(named.others.values()))
 
 
-def _logits_name(model: Model) -> str:
+def _logits(model: Model, named: Named) -> Tensor:
     """The first output; or, if the model ends in Softmax, what goes into that."""
     makers = {name: node for node in model.network.nodes for name in node.outputs}
-    first = name = next(iter(model.outputs))
-    while name in makers and makers[name].op_type == "Identity":
+    name = next(iter(model.outputs))
+    first = named.tensors[name]
+    while name in makers and makers[name].op_type in _KEEP_ORDER:
         name = makers[name].inputs[0]
-    return makers[name].inputs[0] if name in makers and makers[name].op_type == "Softmax" else first
+    if name in makers and makers[name].op_type == "Softmax":
+        return named.tensors[makers[name].inputs[0]].reshape(first.shape)
+    return first
+
+
+def _with_batch_axis(y: Tensor, target: Tensor) -> Tensor:
+    """A file that was exported for one example may squeeze it away."""
+    lacks = not same(y.shape[:1], target.shape[:1]) and target.shape[:1] == (1,) != y.shape[:1]
+    return y[None] if lacks else y
 
 
 def _cross_entropy(model: Model, batch: Batch) -> Measured:
     named = Named(model, batch)
-    logits, labels = named.tensors[_logits_name(model)], _target(named, "cross_entropy")
+    labels = _target(named, "cross_entropy")
+    logits = _with_batch_axis(_logits(model, named), labels)
     loss = ops.cross_entropy(logits, labels)
     axis = ops.class_axis(logits, labels)
     if axis == 0 and labels.ndim:
@@ -95,10 +107,16 @@ def _cross_entropy(model: Model, batch: Batch) -> Measured:
 def _mse(model: Model, batch: Batch) -> Measured:
     named = Named(model, batch)
     target = _target(named, "mse")
-    return Measured(ops.mse(named.tensors[next(iter(model.outputs))], target), target.size, {})
+    y = _with_batch_axis(named.tensors[next(iter(model.outputs))], target)
+    return Measured(ops.mse(y, target), target.size, {})
 
 
 LOSSES = {"cross_entropy": _cross_entropy, "mse": _mse}
+
+
+def tensors_of(batch: Batch) -> list[Tensor]:
+    """Also those in sequences and optionals."""
+    return [x for x in tree.flatten(dict(batch))[0] if isinstance(x, Tensor)]
 
 
 def _custom(function: Callable[[Batch], Any], batch: Batch) -> Measured:
@@ -110,7 +128,7 @@ def _custom(function: Callable[[Batch], Any], batch: Batch) -> Measured:
     recording = context.trace.get()
     counts = [
         *(recording.targets if recording else ()),
-        *(x.shape[0] for x in batch.values() if x.shape),
+        *(x.shape[0] for x in tensors_of(batch) if x.shape),
         1,
     ]
     return Measured(loss.reshape(()), counts[0], {})

@@ -16,7 +16,7 @@ from onnxgrad.model import Model
 from onnxgrad.names import listed
 from onnxgrad.ops import Parameter, Tensor, context
 from onnxgrad.optim import Optimizer
-from onnxgrad.train.objectives import Batch, Objective
+from onnxgrad.train.objectives import Batch, Objective, tensors_of
 from onnxgrad.transforms import backward
 
 Gradients = Mapping[Parameter, Tensor]
@@ -42,7 +42,7 @@ class Step:
         """The loss and the gradient's norm. Unless it `updates`, the gradient is only added up."""
         recording = context.trace.get()
         assert recording is not None
-        if {x.size == 0 for x in batch.values() if x.shape} == {True}:
+        if {x.size == 0 for x in tensors_of(batch) if x.shape} == {True}:
             raise InputError("the batch is empty")
         keys = context.KeyStream(ops.fold_in(self.key, self.batches))
         with context.setting(context.mode, context.Mode(True, keys, self.batch_norm, self.model)):

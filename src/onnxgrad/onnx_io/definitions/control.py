@@ -1,18 +1,22 @@
 """If, Loop and Scan."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxgrad import ops
-from onnxgrad.dtypes import BOOL, F32, I64
+from onnxgrad.dtypes import BOOL, F32, FLOATS, I64
 from onnxgrad.errors import Error, ShapeError, TraceError, UnsupportedError
 from onnxgrad.ir import Extent
 from onnxgrad.onnx_io.definitions.operands import number
 from onnxgrad.onnx_io.execute import Body
+from onnxgrad.onnx_io.network import Port
 from onnxgrad.onnx_io.registry import onnx_op
-from onnxgrad.ops import DataDependent, Tensor, context
+from onnxgrad.ops import DataDependent, Parameter, Tensor, context
+from onnxgrad.ops.logic import branch_taken
+from onnxgrad.ops.static import is_static
 from onnxgrad.transforms import scan
 from onnxgrad.transforms.loops import count_steps
 
@@ -26,13 +30,28 @@ def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[
         taken = then_branch if number(condition) else else_branch
     except DataDependent:
         # It differs from step to step, or from example to example: compute both, and select.
-        pairs = list(zip(then_branch(), else_branch(), strict=True))
+        holds = condition.reshape(())
+        pairs = list(zip(_guarded(then_branch, holds), _guarded(else_branch, ~holds), strict=True))
         if not all(
-            isinstance(a, Tensor) and isinstance(b, Tensor) and a.type == b.type for a, b in pairs
+            isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape for a, b in pairs
         ):
             raise
-        return tuple(ops.where(condition.reshape(()), a, b) for a, b in pairs)
+        return tuple(ops.where(holds, a, b) for a, b in pairs)
     return tuple(taken())
+
+
+def _guarded(body: Body, is_taken: Tensor) -> list[Any]:
+    """Where it is not taken, it fails no check, and none of its NaNs reaches a gradient."""
+    gated = {
+        name: ops.where(is_taken, x, ops.stop_gradient(x))
+        for name in body.graph.captures
+        if isinstance(x := body.surroundings.get(name), Tensor)
+        and x.dtype in FLOATS
+        and (isinstance(x, Parameter) or not is_static(x))
+    }
+    outer = branch_taken.get()
+    with context.setting(branch_taken, is_taken if outer is None else is_taken & outer):
+        return Body(body.graph, ChainMap(gated, body.surroundings))()
 
 
 @onnx_op("Loop", fixed=[0, 1])
@@ -93,8 +112,13 @@ def _unrolled(
         steps.append(stacked)
     if not steps:
         ports = body.graph.results[1 + len(state) :]
-        return *state, *[ops.zeros(0, F32 if x.dtype is None else x.dtype) for x in ports]
+        return *state, *map(_empty_stack, ports)
     return *state, *map(ops.stack, zip(*steps, strict=True))
+
+
+def _empty_stack(port: Port) -> Tensor:
+    extents = [n if isinstance(n, int) else 0 for n in port.shape or ()]
+    return ops.zeros((0, *extents), F32 if port.dtype is None else port.dtype)
 
 
 def _turned(tensors: Sequence[Tensor], directions: Sequence[int]) -> list[Tensor]:

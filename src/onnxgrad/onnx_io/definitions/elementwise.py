@@ -111,7 +111,7 @@ def _extreme(
     return of_two(*inputs) if len(inputs) == 2 else along(ops.stack(ops.broadcast(*inputs)), 0)
 
 
-@onnx_op("Pow", NUMPY_BROADCASTING, fixed=[1])
+@onnx_op("Pow", NUMPY_BROADCASTING)
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     return ops.power(x, exponent.astype(x.dtype) if x.dtype in FLOATS else exponent).astype(x.dtype)
 
