@@ -238,6 +238,12 @@ CASES = [
     Case("fft", partial(fft, length=9, onesided=True), [(2, 7, 1)], np_spectrum),
     Case("fft and back", lambda x: inverse_fft(fft(x, 6), 6), [(2, 6, 2)], lambda x: x),
     Case("top_k", lambda x: top_k(x, 4)[0], TAIL, lambda x: -np.sort(-x)[:, :4]),
+    Case(
+        "column sums",
+        partial(accumulate, ops.add, 0, axis=0),
+        [(70, 2)],
+        partial(np.cumsum, axis=0),
+    ),
     Case("cumsum", partial(accumulate, ops.add, 0, axis=1), [(2, 70)], partial(np.cumsum, axis=1)),
     *map(scattered, ("none", "add", "mul", "max", "mean")),
     Case("mse", og.mse, TAIL * 2, lambda a, b: ((a - b) ** 2).mean()),

@@ -130,6 +130,24 @@ reduce_max = Greatest.of
 reduce_min = Least.of
 
 
+@dataclass(frozen=True)
+class RunningSum(TensorOp):
+    """Along the last axis."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        check_axes((x.rank - 1,), x)
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x.cumsum(-1, x.dtype)
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return (ops.flip(self.apply(ops.flip(dy, -1)), -1),)
+
+    def batch(self, x: Tensor) -> Tensor:
+        return self.apply(x)
+
+
 def reduced_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple([1 if axis in axes else extent for axis, extent in enumerate(shape)])
 

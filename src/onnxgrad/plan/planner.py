@@ -27,6 +27,7 @@ from onnxgrad.ops import (
     View,
 )
 from onnxgrad.ops.fourier import Fourier
+from onnxgrad.ops.reductions import RunningSum
 from onnxgrad.ops.views import Ints, row_major
 from onnxgrad.passes.fuse import Fused
 from onnxgrad.plan import nests
@@ -37,6 +38,7 @@ from onnxgrad.plan.nests import Nest
 from onnxgrad.plan.products import Tables, product_launch
 from onnxgrad.plan.programs import translate
 from onnxgrad.plan.regions import OFFSETS, Address, Buffer, Check, Launch, Region
+from onnxgrad.plan.running import running_launches
 from onnxgrad.plan.table import Plan
 from onnxgrad.plan.timeline import Timeline, part
 
@@ -123,6 +125,10 @@ class _Planner:
                 return joined
             case LibraryOp():
                 return self._library(self._bound(op), inputs, self.fresh(value))
+            case RunningSum():
+                x, sums = self.timeline.row_major(inputs[0]), self.fresh(value)
+                self.timeline.append(running_launches(x, sums, self.timeline.machine), "RunningSum")
+                return sums
             case Scan():
                 return self._loop(op, inputs)
         raise AssertionError(f"no pass has lowered {value}")
@@ -130,7 +136,7 @@ class _Planner:
     def _library(self, op: LibraryOp, inputs: list[Region], result: Region) -> Region:
         timeline, launch = self.timeline, None
         if isinstance(op, Fourier):
-            inputs = [x if x.is_row_major else timeline.copied(x) for x in inputs]
+            inputs = [timeline.row_major(inputs[0])]
             launch = fourier_launch(op, inputs[0], result, timeline.machine)
         if launch is None:
             launch, callback = library_launch(op, list(map(timeline.in_memory, inputs)), result)

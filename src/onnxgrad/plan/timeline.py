@@ -56,6 +56,9 @@ class Timeline:
     def in_memory(self, region: Region) -> Region:
         return region if isinstance(region.source, Buffer) else self.copied(region)
 
+    def row_major(self, region: Region) -> Region:
+        return region if region.is_row_major else self.copied(region)
+
     def walkable(self, region: Region) -> Region:
         """In memory, and turned if each slice along its first axis would have to be gathered."""
         if region.strides[-1] != 1 and (copy := nests.compacted(region, region.size, self.machine)):

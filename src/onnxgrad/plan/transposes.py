@@ -22,6 +22,8 @@ def transposing_launch(source: Region, destination: Region, machine: Machine) ->
     column, row = (next((x for x in axes if x.strides[side] == 1), None) for side in (0, 1))
     if column is None or row is None or column is row or min(column.extent, row.extent) < NARROW:
         return None
+    if row.strides[0] == 0:  # A broadcast, which turns nothing.
+        return None
     outer = [axis for axis in axes if axis is not column and axis is not row]
     kernel = TransposingCopy(source.dtype, len(outer))
     launch = Launch(kernel, {"side": SIDE}, reads=[source], writes=[destination])

@@ -9,6 +9,7 @@ from onnxgrad.ir import Extent
 from onnxgrad.onnx_io.definitions.operands import number
 from onnxgrad.onnx_io.registry import onnx_op
 from onnxgrad.ops import Tensor
+from onnxgrad.ops.reductions import RunningSum
 from onnxgrad.transforms import scan
 
 Combine = Callable[[Tensor, Tensor], Tensor]
@@ -50,7 +51,10 @@ def accumulate(
     if x.size == 0:
         return x
     order = slice(None, None, -1 if reverse else 1)
-    totals = _prefixes(combine, neutral, items[order])
+    if combine is ops.add and axis in (-1, x.ndim - 1) and items.shape[0] <= _BLOCK**2:
+        totals = ops.moveaxis(RunningSum().apply(ops.moveaxis(items[order], 0, -1)), -1, 0)
+    else:
+        totals = _prefixes(combine, neutral, items[order])
     totals = _padded(totals[:-1], 1, 0, neutral) if exclusive else totals
     return ops.moveaxis(totals[order], 0, axis).astype(x.dtype)
 

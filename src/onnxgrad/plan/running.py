@@ -1,0 +1,18 @@
+"""Fits the kernel for running sums."""
+
+from onnxgrad.kernels.running import RunningSums
+from onnxgrad.plan.axes import ceil_div, even_span
+from onnxgrad.plan.fitting import Machine
+from onnxgrad.plan.regions import Launch, Region
+
+
+def running_launches(x: Region, result: Region, machine: Machine) -> list[Launch]:
+    """Of a row-major x."""
+    if x.size == 0:
+        return []
+    rows = x.size // x.shape[-1]
+    span = even_span(rows, machine.tiles_for(x.size))
+    launch = Launch(RunningSums(x.dtype), {}, ceil_div(rows, span), 0, [x], [result], flops=x.size)
+    launch.arguments.update(source=x.address, result=result.address, length=x.shape[-1])
+    launch.arguments.update(rows=rows, span=span)
+    return [launch]
