@@ -1,6 +1,7 @@
 """What exporters and converters do to a network, and must not do to its training."""
 
 import numpy as np
+import onnx
 import pytest
 from networks import judge, onnx_model
 from onnx import helper
@@ -37,6 +38,7 @@ def test_a_frozen_tensor_can_be_made_a_weight(tmp_path):
     model = og.load(onnx_model(SCALED, first=normal(2), second=np.float32(2)))
     with pytest.raises(og.ArgumentError, match=r"a plain number.*unfreeze"):
         og.Trainer(model, train="second")
+    assert list(og.Trainer(model, freeze="second").parameters) == ["first"]
     model.unfreeze("second")
     feeds = {"x": normal(4, 2)}
     og.Trainer(model, "mse", og.optim.SGD(0.1), train="second").step(feeds | {"t": normal(4, 2)})
@@ -174,3 +176,23 @@ def test_a_name_that_is_not_text_is_damage():
 def test_a_node_may_take_one_input_twice():
     (y,) = backend.run_node(helper.make_node("Add", ["a", "a"], ["y"]), [ONE, ONE])
     assert y.tolist() == [2]
+
+
+def test_saving_never_overwrites_the_weights_of_the_loaded_file(tmp_path):
+    proto = onnx_model(SCALED, first=normal(2), second=normal(2, seed=1))
+    source = tmp_path / "a.onnx"
+    onnx.save(proto, source, save_as_external_data=True, location="b.onnx", size_threshold=0)
+    with pytest.raises(og.FileError, match="holds the weights"):
+        og.load(source).save(tmp_path / "b.onnx")
+    assert_close(og.load(source).parameters["first"].numpy(), normal(2))
+
+
+def test_a_fed_dropout_mode_survives_saving_inside_a_function(tmp_path):
+    graph = """g (float[n] x, bool on) => (float[n] y) { y = local.drop(x, half, on) }
+    <domain: "local", opset_import: ["": 17]>
+    drop (a, ratio, mode) => (b) { b = Dropout(a, ratio, mode) }"""
+    og.load(onnx_model(graph, domains=', "local": 1', half=np.float32(0.5))).save(
+        tmp_path / "m.onnx"
+    )
+    y = judge(tmp_path / "m.onnx", {"x": np.ones(99, "f4"), "on": np.array(True)})["y"]
+    assert set(y) == {0, 2}

@@ -67,10 +67,6 @@ class _Call:
         return [name for name, leaf in leaves if isinstance(leaf, np.ndarray)]
 
 
-def _is_row_major(x: Any) -> bool:
-    return type(x) is np.ndarray and x.flags.c_contiguous
-
-
 class Function:
     """Compiles `function(tensors by name)`, which returns a nest of tensors.
 
@@ -100,17 +96,22 @@ class Function:
 
     def __call__(self, given: Mapping[str, Any]) -> Any:
         # Arrays that are just like some that needed no conforming need no second look.
-        shortcut = None
-        if type(given) is dict and all(map(_is_row_major, arrays := [*given.values()])):
-            shortcut = tuple([(name, x.shape, x.dtype) for name, x in given.items()])
-            if ready := self._ready.get(shortcut):
-                return ready.run(arrays)
+        shortcut: Hashable
+        try:
+            shortcut = tuple(
+                [(key, type(x), x.shape, x.strides, x.dtype) for key, x in given.items()]
+            )
+            ready = self._ready.get(shortcut)
+        except (AttributeError, TypeError):  # Not all are arrays.
+            shortcut = ready = None
+        if ready:
+            return ready.run([*given.values()])
         call = self._last_stage(given)
         ready = self._readied(call)
         if (
             shortcut is not None
             and not call.answers
-            and list(map(id, call.leaves)) == list(map(id, arrays))
+            and list(map(id, call.arrays)) == list(map(id, given.values()))
         ):
             self._ready.put(shortcut, ready)
         return ready.run(call.arrays, call.key)

@@ -15,6 +15,7 @@ from onnxgrad.dtypes import F32, F64, Array
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph
 from onnxgrad.model import Model
+from onnxgrad.names import as_names
 from onnxgrad.onnx_io import feeds
 from onnxgrad.onnx_io.sharing import sharing_doubts
 from onnxgrad.ops import Parameter, Tensor, context
@@ -66,7 +67,7 @@ class Trainer:
         limit = None if memory_limit is None else int(check_range("memory_limit", memory_limit))
         self.model = model
         chosen = set(model.parameters) if train is None else model.matching(train)
-        chosen -= model.matching(freeze or ())
+        chosen -= model.matching([x for x in as_names(freeze or ()) if x not in model.frozen])
         #: The model's parameters that are trained.
         self.parameters = {name: x for name, x in model.parameters.items() if name in chosen}
         if doubts := [why for name, why in sharing_doubts(model.network).items() if name in chosen]:

@@ -42,7 +42,7 @@ def _build(node: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, children = node
     if kind is dict and not any(children):  # A model's results, at every call.
-        return dict(zip(keys, leaves, strict=False))
+        return {key: next(leaves) for key in keys}
     items = [_build(child, leaves) for child in children]
     if kind is dict:
         return dict(zip(keys, items, strict=True))
