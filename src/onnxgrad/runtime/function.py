@@ -96,7 +96,7 @@ class Function:
 
     def __call__(self, given: Mapping[str, Any]) -> Any:
         # Arrays that are just like some that needed no conforming need no second look.
-        shortcut: Hashable
+        shortcut: tuple[Any, ...] | None
         try:
             shortcut = tuple(
                 [(key, type(x), x.shape, x.strides, x.dtype) for key, x in given.items()]
