@@ -95,7 +95,7 @@ def made_up(model: Model, batch_size: int, extent: int) -> dict[str, Array]:
     check_count("batch_size", batch_size)
     rng, arrays = np.random.default_rng(0), {}
     for name, port in model.inputs.items():
-        if port.around or (port.dtype is not None and port.dtype.hasobject):
+        if port.around or port.holds_strings:
             raise UnsupportedError(f"{name!r} is a {port}, which cannot be made up; give data")
         axes = enumerate(port.shape or ())
         shape = [n if isinstance(n, int) else extent if axis else batch_size for axis, n in axes]

@@ -70,7 +70,7 @@ def conform(port: Port, data: Any) -> Any:
         if port.around[0] == "map" or not isinstance(data, list | tuple):
             raise InputError(f"the input {port.name!r} is a {port}, but got {type(data).__name__}")
         return [conform(inner, item) for item in data]
-    if isinstance(data, Strings) or (port.dtype is not None and port.dtype.hasobject):
+    if isinstance(data, Strings) or port.holds_strings:
         return data if isinstance(data, Strings) else _strings(port, np.asarray(data))
     array = as_numbers(port.name, data)
     with np.errstate(over="ignore"):
@@ -122,16 +122,17 @@ def baked_batch(network: Network, types: Mapping[str, TensorType]) -> list[str]:
 def _joins(network: Network, types: Mapping[str, TensorType], name: str, baked: str) -> bool:
     """Whether an input with a dynamic first axis has a row for each example, or serves them all."""
     axis = (network.inputs[name].shape or (0,))[0]
-    if not isinstance(axis, str):
+    given = types[name]
+    if not isinstance(axis, str) or given.shape[0] == 1:
         return False
-    given, is_batch = types[name], "batch" in axis.lower()
-    if (given.shape[0] == types[baked].shape[0]) != is_batch and given.shape[0] != 1:
-        raise InputError(
-            f"{baked!r} was exported for one example and is {types[baked]}, while {name!r} is "
-            f"{network.inputs[name]} and is {given}: "
-            + ("their batch sizes differ" if is_batch else _AMBIGUOUS)
-        )
-    return is_batch and given.shape[0] != 1
+    is_batch, has_as_many = "batch" in axis.lower(), given.shape[0] == types[baked].shape[0]
+    if is_batch == has_as_many:
+        return is_batch
+    raise InputError(
+        f"{baked!r} was exported for one example and is {types[baked]}, while {name!r} is "
+        f"{network.inputs[name]} and is {given}: "
+        + ("their batch sizes differ" if is_batch else _AMBIGUOUS)
+    )
 
 
 def dynamic_axes(network: Network) -> dict[str, list[int]]:

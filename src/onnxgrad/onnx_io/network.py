@@ -40,9 +40,13 @@ class Port:
     #: "sequence", "optional" or "map" for each thing around the tensor, outermost first.
     around: tuple[str, ...] = ()
 
+    @property
+    def holds_strings(self) -> bool:
+        return self.dtype is not None and self.dtype.hasobject
+
     def __str__(self) -> str:
         axes = "..." if self.shape is None else ", ".join(map(str, self.shape))
-        dtype = "string" if self.dtype is not None and self.dtype.hasobject else self.dtype
+        dtype = "string" if self.holds_strings else self.dtype
         return " of ".join([*self.around, f"{dtype}[{axes}]"])
 
 

@@ -123,8 +123,7 @@ def _why_no_weight(tensor: Stored, in_layer: bool) -> str | None:
 
 def _quantised(network: Network, nodes: list[Node]) -> set[str]:
     """Stored bytes on their way to floats, and the results of dynamic quantisation."""
-    small = {name for name, x in network.constants.items() if x.dtype.kind in "iu"}
-    small = {name for name in small if network.constants[name].dtype.itemsize == 1}
+    small = {name for name, x in network.constants.items() if x.dtype in (np.int8, np.uint8)}
     for node in nodes:
         if node.op_type in ("Cast", "Sub", "Transpose") and node.inputs[0] in small:
             small.update(node.outputs)
