@@ -1,6 +1,6 @@
 """Differentiate, train and run ONNX models, compiled to native code from pure Python."""
 
-from onnxgrad import optim
+from onnxgrad import data, optim
 from onnxgrad.errors import (
     ArgumentError,
     DTypeError,
@@ -132,6 +132,7 @@ __all__ = [
     "conv",
     "cos",
     "cross_entropy",
+    "data",
     "divide",
     "dropout",
     "dropout_batch",

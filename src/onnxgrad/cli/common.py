@@ -9,7 +9,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from onnxgrad.data.arrays import Examples, check_count
+from onnxgrad.data import Examples, check_count
 from onnxgrad.dtypes import F32, FLOATS, Array
 from onnxgrad.errors import ArgumentError, InputError, UnsupportedError
 from onnxgrad.files import check_writable

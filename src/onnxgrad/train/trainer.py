@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from onnxgrad import ops
-from onnxgrad.data.arrays import Examples, check_count
+from onnxgrad.data import Examples, check_count
 from onnxgrad.dtypes import F32, F64, Array
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph
@@ -160,7 +158,7 @@ class Trainer:
         return history
 
     def _epoch(self, examples: Examples, batch_size: int, shown: Progress) -> float:
-        shuffle = np.random.default_rng([int(self._step.key.storage), self._epochs])
+        shuffle = [int(self._step.key.storage), self._epochs]
         total = seen = 0.0
 
         def describe() -> str:
@@ -169,7 +167,7 @@ class Trainer:
         for batch, count in examples.batches(batch_size, shuffle):
             seen += count
             # An epoch's last batch updates, however few have been accumulated.
-            loss = self._take(batch, True) if seen == examples.count else self.step(batch)
+            loss = self._take(batch, True) if seen == len(examples) else self.step(batch)
             total += count * loss
             shown.advance(describe)
         self._epochs += 1
