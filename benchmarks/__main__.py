@@ -134,7 +134,7 @@ SUITES = {
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:5])
+parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:6])
 PEERS = ["torch", "torch.compile", "jax"]
 parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
 parser.add_argument("--families", nargs="+", choices=families.FAMILIES, default=families.FAMILIES)

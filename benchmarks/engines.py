@@ -1,14 +1,12 @@
 """Each engine's way to do each job. An engine is imported only by the process that times it."""
 
-from pathlib import Path
-
 import numpy as np
 
 from benchmarks.workloads import CHAIN_BIAS, CHAIN_LAMBD, CHAIN_RATIO, LEARNING_RATE
 
 
 def model_path(folder, workload, dropout):
-    return Path(folder, f"{workload.model}-{dropout}.onnx")
+    return (workload if dropout else workload.without_dropout()).path(folder)
 
 
 def onnxgrad_trainer(folder, workload, dropout, **options):
@@ -24,11 +22,14 @@ def torch_step(workload, dropout, compile):
     from benchmarks.models import build
 
     layout = torch.channels_last if len(workload.shape) == 4 else torch.preserve_format
-    model = build(workload.model, dropout).to(memory_format=layout)
+    model = build(workload if dropout else workload.without_dropout()).to(memory_format=layout)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
 
     def loss_of(x, label):
-        return torch.nn.functional.cross_entropy(model(x), label)
+        logits = model(x)
+        if workload.dense and not workload.images:
+            logits, label = logits.flatten(0, 1), label.flatten()
+        return torch.nn.functional.cross_entropy(logits, label)
 
     loss_of = torch.compile(loss_of) if compile else loss_of
 

@@ -5,13 +5,14 @@ import resource
 import statistics
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 
 from benchmarks import engines, families, workloads
-from benchmarks.workloads import CHECKED_STEPS, DROPOUT, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
-SECONDS = 3.0
+SECONDS, CHECKED_STEPS, DROPOUT = 3.0, 3, True
 
 
 def seconds_of(call):
@@ -38,7 +39,9 @@ def export(folder, name):
     for dropout in (0, DROPOUT):
         example = torch.from_numpy(workload.batch()["x"][:2])
         path = engines.model_path(folder, workload, dropout)
-        models.export(models.build(workload.model, dropout), example, path)
+        models.export(
+            models.build(workload if dropout else workload.without_dropout()), example, path
+        )
 
 
 def step(folder, name, engine):
@@ -68,7 +71,7 @@ def new_length(folder, name):
     take, ratios = engines.training_step("onnxgrad", folder, workload, DROPOUT), {}
     take(workload.batch())
     for length in (61, 48, 77, 90, 33):
-        batch = workload.batch((workload.shape[0], length))
+        batch = replace(workload, shape=(workload.shape[0], length)).batch()
         first, *later = [seconds_of(lambda batch=batch: take(batch)) for _ in range(6)]
         ratios[length] = first / statistics.median(later)
     return ratios

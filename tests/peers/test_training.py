@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKLOADS
 
 
 def exported(name, x, path, training=True):
-    original = models.build(name, 0).to(torch.from_numpy(x).dtype)
+    original = models.build(WORKLOADS[name].without_dropout()).to(torch.from_numpy(x).dtype)
     models.export(original, torch.from_numpy(x), path, training)
     return original, og.load(path)
 
@@ -39,7 +39,7 @@ def torch_step(original, optimizer, batch):
 )
 def test_optimizers_follow_pytorch_for_20_steps(name, options, tmp_path):
     batch = WORKLOADS["small-mlp"].batch()
-    original, model = exported("small_mlp", batch["x"], tmp_path / "model.onnx")
+    original, model = exported("small-mlp", batch["x"], tmp_path / "model.onnx")
     optimizer = getattr(torch.optim, name)(original.double().parameters(), **options)
     trainer = og.Trainer(model, optimizer=getattr(og.optim, name)(**options))
     for _ in range(20):
@@ -79,7 +79,7 @@ def test_a_resnet18_export_trains_and_onnxruntime_runs_the_result(exporter, tmp_
             {"input_names": ["x"], "output_names": ["logits"]},
         )
         torch.onnx.export(
-            models.build("resnet18", 0).eval(),
+            models.build(WORKLOADS["resnet18"]).eval(),
             example,
             path,
             dynamic_shapes=[{0: "batch"}],
