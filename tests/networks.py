@@ -186,3 +186,53 @@ def inputs_of(batch):
 
 def weights_of(model):
     return {name: x.numpy() for name, x in model.parameters.items()}
+
+
+def decoder(vocabulary=23, width=16):
+    """One layer of a language model with a cache. Its head is its embedding, transposed."""
+    matrices = {f"{x}_weight": normal(width, width, seed=ord(x)) / 4 for x in "qkv"}
+    model = onnx_model(
+        f"""g (int64[batch, length] input_ids, int64[batch, total] attention_mask,
+               int64[batch, length] position_ids, int64[batch, length] token_type_ids,
+               float[batch, 1, past, {width}] KEYS, float[batch, 1, past, {width}] VALUES)
+            => (float[batch, length, {vocabulary}] logits, float[batch, 1, total, {width}] keys,
+                float[batch, 1, total, {width}] values)
+            <int64[1] first = {{1}}, int64[2] middle = {{1, 2}}, float fill = {{-1e30}}> {{
+            words = Gather(table, input_ids)
+            places = Gather(place_table, position_ids)
+            kinds = Gather(kind_table, token_type_ids)
+            x = Sum(words, places, kinds)
+            one_head = Unsqueeze(x, first)
+            q = MatMul(one_head, q_weight)
+            k = MatMul(one_head, k_weight)
+            v = MatMul(one_head, v_weight)
+            keys = Concat<axis = 2>(KEYS, k)
+            values = Concat<axis = 2>(VALUES, v)
+            turned = Transpose<perm = [0, 1, 3, 2]>(keys)
+            scores = MatMul(q, turned)
+            wide = Unsqueeze(attention_mask, middle)
+            shape = Shape(scores)
+            square = Expand(wide, shape)
+            past = Shape<start = 2, end = 3>(KEYS)
+            offset = Squeeze(past)
+            causal = Trilu<upper = 0>(square, offset)
+            seen = Cast<to = 9>(causal)
+            masked = Where(seen, scores, fill)
+            shares = Softmax(masked)
+            mixed = MatMul(shares, values)
+            merged = Squeeze(mixed, first)
+            hidden = Add(merged, x)
+            head = Transpose(table)
+            logits = MatMul(hidden, head)
+        }}""",
+        table=normal(vocabulary, width) / 2,
+        place_table=normal(40, width) / 2,
+        kind_table=normal(2, width) / 2,
+        **matrices,
+    )
+    names = {"KEYS": "past_key_values.0.key", "VALUES": "past_key_values.0.value"}
+    for port in model.graph.input:
+        port.name = names.get(port.name, port.name)
+    for node in model.graph.node:
+        node.input[:] = [names.get(x, x) for x in node.input]
+    return model

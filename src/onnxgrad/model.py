@@ -15,7 +15,7 @@ from onnxgrad.bounded import BoundedCache
 from onnxgrad.dtypes import FLOATS, HALVES, Array
 from onnxgrad.errors import ArgumentError, DTypeError, InputError, ShapeError, UnsupportedError
 from onnxgrad.names import as_names, listed, matching, near
-from onnxgrad.onnx_io import Network, Port, feeds, sharing
+from onnxgrad.onnx_io import Network, Port, feeds, filling, sharing
 from onnxgrad.onnx_io.execute import stored_value
 from onnxgrad.onnx_io.values import Strings
 from onnxgrad.ops import DataDependent, Parameter, Tensor, context
@@ -66,6 +66,27 @@ class Model:
     def aliases(self) -> Mapping[str, str]:
         """Readable names for the parameters whose own an exporter made up. Patterns match both."""
         return MappingProxyType(self.network.aliases)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The file's metadata. What is put here is saved with the model."""
+        return self.network.metadata
+
+    @property
+    def added(self) -> list[str]:
+        """The names of the parameters that `add_head` and `add_lora` have made."""
+        return [name for name in self.network.edits.parameters if name in self.parameters]
+
+    @property
+    def trained_by_default(self) -> set[str]:
+        """Every parameter; or, once there are adapters, those that were added."""
+        return set(self.added if self.network.edits.adapters else self.parameters)
+
+    def filled(self, names: Iterable[str]) -> list[str]:
+        """The inputs that are filled in if only these are fed: an empty `past_key_values.*`,
+        `token_type_ids` of zeros, and `position_ids` that follow the attention mask.
+        """
+        return filling.filled(self.network, as_names(names))
 
     def matching(self, patterns: str | Iterable[str]) -> set[str]:
         """The names of the parameters that any of the globs matches. Each must match something."""
@@ -233,7 +254,8 @@ class Model:
     def _fed(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         feeds.check_names(self.network, feeds.as_mapping(inputs))
         ports = self.network.inputs
-        return {name: feeds.as_traced(ports[name], data) for name, data in inputs.items()}
+        fed = {name: feeds.as_traced(ports[name], data) for name, data in inputs.items()}
+        return fed | filling.fill(self.network, fed)
 
     def _execute(
         self, fed: dict[str, Tensor], replaced: dict[str, Tensor], watched: Collection[str]

@@ -13,6 +13,7 @@ from onnxgrad.dtypes import BITS, FLOATS, HELD, INTEGERS, Array, DType, native
 from onnxgrad.errors import InputError
 from onnxgrad.ir import TensorType
 from onnxgrad.names import listed, near
+from onnxgrad.onnx_io.filling import filled
 from onnxgrad.onnx_io.network import Network, Port
 from onnxgrad.onnx_io.values import Strings
 from onnxgrad.ops import Tensor
@@ -40,7 +41,8 @@ def as_numbers(name: str, data: Any) -> Array:
 
 
 def check_names(network: Network, given: Mapping[str, Any], allow_others: bool = False) -> None:
-    missing = [name for name in network.required if name not in given]
+    made_up = filled(network, given)
+    missing = [name for name in network.required if name not in given and name not in made_up]
     unknown = [name for name in given if name not in network.inputs]
     if missing:
         also = f"; the other names given are {listed(unknown)}" if unknown else ""

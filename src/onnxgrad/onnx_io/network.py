@@ -119,6 +119,26 @@ def every_node(nodes: list[Node]) -> Iterator[Node]:
         yield node
 
 
+@dataclass(frozen=True)
+class Adapter:
+    """A low-rank branch beside a layer: it adds `scale * down @ up` to the layer's weight."""
+
+    down: str
+    up: str
+    scale: float
+    base: str  #: What the layer's own node makes.
+    total: str  #: That and the branch's result.
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What has been added to a file since it was loaded, by the names of tensors."""
+
+    parameters: tuple[str, ...] = ()
+    adapters: tuple[Adapter, ...] = ()
+    dropouts: tuple[str, ...] = ()
+
+
 @dataclass
 class Network:
     #: The file without the contents of its tensors, which are in `tensors` in the same order.
@@ -126,6 +146,8 @@ class Network:
     tensors: list[Stored] = field(default_factory=list)
     #: The file that it came from, then its external data.
     paths: list[Path] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    edits: Edits = Edits()
 
     nodes: list[Node] = field(default_factory=list)  #: With local functions inlined.
     constants: dict[str, Stored] = field(default_factory=dict)

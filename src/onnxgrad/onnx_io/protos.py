@@ -26,6 +26,7 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
 def names(model: ModelProto) -> Iterator[str | bytes]:
     """The parser gives bytes for a name that is not text."""
     yield from (x.domain for x in model.opset_import)
+    yield from (text for x in model.metadata_props for text in (x.key, x.value))
     for body in bodies(model):
         if isinstance(body, GraphProto):
             yield from (x.name for x in (*body.input, *body.output, *body.initializer))

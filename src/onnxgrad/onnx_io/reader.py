@@ -43,6 +43,7 @@ def _read(network: Network, model: ModelProto) -> None:
     stored = {id(tensor): _read_tensor(tensor, network.paths) for tensor in found}
     for tensor in found:
         protos.clear_contents(tensor)
+    network.metadata = {x.key: x.value for x in model.metadata_props}
     link(network, model, stored)
     record_claims(model, network.constants)
 

@@ -62,7 +62,7 @@ def _edited(
     stored = dict(zip(map(id, alive), network.tensors, strict=True))
     alive += edit(model.graph, stored)  # An id holds only while its object lives.
     model.ir_version = max(model.ir_version, 4)  # Before that, initializers had to be inputs too.
-    result = Network(paths=network.paths)
+    result = Network(paths=network.paths, metadata=network.metadata, edits=network.edits)
     link(result, model, stored)
     find_weights(result)
     return result

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxgrad.dtypes import HALVES, U8, Array, bits_of
-from onnxgrad.errors import FileError, NonFiniteError
+from onnxgrad.errors import ArgumentError, FileError, NonFiniteError
 from onnxgrad.files import replacing
 from onnxgrad.onnx_io import protos
 from onnxgrad.onnx_io.network import Network, Stored
@@ -27,6 +27,7 @@ def write_network(network: Network, path: Path, keep_dropout: bool) -> None:
     if path.resolve() in network.paths[1:]:
         raise FileError(f"{path} holds the weights of {network.paths[0]}; save under another name")
     model = ModelProto.FromString(network.skeleton)
+    _set_metadata(model, network.metadata)
     sizes = [stored.array.size * stored.dtype.itemsize for stored in network.tensors]
     too_large = len(network.skeleton) + sum(sizes) > PROTO_LIMIT
     outside = [
@@ -50,6 +51,17 @@ def write_network(network: Network, path: Path, keep_dropout: bool) -> None:
         _set_inference_mode(model, keep_dropout)
         file.write(model.SerializeToString())
         file.flush()
+
+
+def _set_metadata(model: ModelProto, metadata: dict[str, str]) -> None:
+    del model.metadata_props[:]
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise ArgumentError(f"metadata maps text to text, not {key!r} to {value!r}")
+        try:
+            model.metadata_props.add(key=key, value=value)
+        except ValueError as error:
+            raise ArgumentError(f"the metadata {key!r} cannot be written as UTF-8") from error
 
 
 def _data_path(network: Network, path: Path) -> Path:
