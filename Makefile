@@ -24,8 +24,13 @@ peers: $(VENV)/.peers
 zoo: $(VENV)/.peers
 	$(BIN)/pytest tests/zoo tests/peers/test_minilm.py tests/peers/test_quantised.py
 
-benchmark: $(VENV)/.benchmark
-	$(BIN)/python -m benchmarks $(ARGS)
+benchmark: $(VENV)/.benchmark $(VENV)-ort-training/.installed
+	$(BIN)/python -m benchmarks --ort-training $(VENV)-ort-training/bin/python $(ARGS)
+
+# It needs an older NumPy and onnx. Where it has no wheel, the tables say that it cannot run.
+$(VENV)-ort-training/.installed: benchmarks/ort-training.txt
+	$(PYTHON) -m venv $(@D)
+	-$(@D)/bin/python -m pip install --quiet --requirement $< && touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,9 +1,10 @@
 """One op of each family, small and large: a node in ONNX's text syntax, and its PyTorch twin."""
 
-import time
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from benchmarks.timing import median_seconds
 
 
 @dataclass
@@ -195,11 +196,9 @@ def _onnxgrad(family, arrays):
 
 
 def _onnxruntime(family, arrays):
-    import onnxruntime
+    from benchmarks.engines.ort import open_session
 
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(family.model(arrays), options)
+    session = open_session(family.model(arrays))
     return lambda: session.run(None, arrays)[0], None
 
 
@@ -225,22 +224,17 @@ ENGINES = {"onnxgrad": _onnxgrad, "onnxruntime": _onnxruntime, "torch": _torch}
 
 def _timed(call):
     """The median seconds, and numbers from which the engines' results can be compared."""
-    result, times, end = call().astype(float), [], time.perf_counter() + 0.3
-    while time.perf_counter() < end or len(times) < 7:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+    result = call().astype(float)
     along = result.ravel() @ np.cos(np.arange(result.size))
-    return {"seconds": np.median(times), "norm": np.linalg.norm(result), "along": along}
+    return {"seconds": median_seconds(call, 0.1, 5), "norm": np.linalg.norm(result), "along": along}
 
 
-def measure(engine, names):
+def measure(engine, name):
     results = {}
-    for name in names:
-        for size in ("small", "large"):
-            forward, backward = ENGINES[engine](FAMILIES[name], FAMILIES[name].arrays(size))
-            results[f"{name}, {size}, forward"] = _timed(forward)
-            if backward is not None:
-                dy = np.asarray(np.random.default_rng(1).uniform(-1, 1, forward().shape), "f4")
-                results[f"{name}, {size}, backward"] = _timed(lambda f=backward, dy=dy: f(dy))
+    for size in ("small", "large"):
+        forward, backward = ENGINES[engine](FAMILIES[name], FAMILIES[name].arrays(size))
+        results[f"{size}, forward"] = _timed(forward)
+        if backward is not None:
+            dy = np.asarray(np.random.default_rng(1).uniform(-1, 1, forward().shape), "f4")
+            results[f"{size}, backward"] = _timed(lambda f=backward, dy=dy: f(dy))
     return results

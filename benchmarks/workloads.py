@@ -7,6 +7,13 @@ from pathlib import Path
 import numpy as np
 
 LEARNING_RATE = 1e-4
+CHECKED_STEPS = 3
+
+
+def odd_sizes(sizes, seed, name):
+    """Each within about a quarter of the size that it stands for."""
+    rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return tuple(int(size * rng.uniform(0.75, 1.25)) | 1 for size in sizes)
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,11 @@ class Workload:
         return {"x": x, "label": rng.integers(0, self.classes, (shape[0], *places))}
 
     def drawn(self, seed):
-        """The same network with odd sizes, each within about a quarter of its own."""
-        rng = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
-
-        def odd(sizes):
-            return tuple(int(size * rng.uniform(0.75, 1.25)) | 1 for size in sizes)
-
-        shape = odd(self.shape)
-        if self.images:
-            shape = (shape[0], self.shape[1], *shape[2:])
-        return replace(self, shape=shape, widths=odd(self.widths))
+        """The same network, with odd sizes."""
+        rank = len(self.shape)
+        sizes = odd_sizes(self.shape + self.widths, seed, self.name)
+        shape = (sizes[0], self.shape[1], *sizes[2:rank]) if self.images else sizes[:rank]
+        return replace(self, shape=shape, widths=sizes[rank:])
 
     def without_dropout(self):
         """Engines draw different masks, so their results are compared on this twin."""
@@ -53,7 +55,11 @@ class Workload:
         """Of its export, named for all that the file depends on."""
         fixed = self.widths if self.vocabulary else self.shape[1:] + self.widths
         form = ("dropout" if self.dropout else "training") if training else "inference"
-        return Path(folder, f"{self.name}-{'x'.join(map(str, fixed))}-{form}.onnx")
+        return Path(folder, f"{self.name}-{crossed(fixed)}-{form}.onnx")
+
+
+def crossed(sizes):
+    return "x".join(map(str, sizes))
 
 
 def _by_name(*workloads):
@@ -81,8 +87,3 @@ WORKLOADS = TUNED | UNTUNED | _by_name(DEEP_TRANSFORMER)
 
 CHAIN_SIZE = 4 << 20
 CHAIN_RATIO, CHAIN_LAMBD, CHAIN_BIAS = 0.25, 0.5, 0.1
-
-
-def chain_arrays():
-    rng = np.random.default_rng(0)
-    return rng.standard_normal(CHAIN_SIZE, "f4"), rng.standard_normal(CHAIN_SIZE, "f4")

@@ -1,0 +1,24 @@
+"""Each suite takes a `Run`, and adds the rows of its table."""
+
+from benchmarks.suites import accuracy, costs, machine, operators, speed
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        machine.peaks,
+        speed.steps,
+        speed.bfloat16,
+        speed.inference,
+        speed.untuned,
+        speed.avx2,
+        speed.chain,
+        machine.threads,
+        costs.start,
+        costs.lengths,
+        costs.memory,
+        costs.planning,
+        accuracy.gradients,
+        accuracy.fashion,
+        operators.operators,
+    )
+}

@@ -1,0 +1,35 @@
+"""That the speed does not come from computing something else."""
+
+from benchmarks import jobs
+from benchmarks.run import once
+from benchmarks.worker import Failure
+from benchmarks.workloads import TUNED
+
+
+def gradients(run):
+    """A ReLU that rounds to the other side moves every earlier gradient, in any float32 engine."""
+    title = "Relative error of float32 gradients against float64 (goal: 1e-4)"
+    for workload in run.workloads(TUNED):
+        run.prepare(workload)
+        row = {"Workload": workload.name}
+        for engine, (whole, worst) in once("gradients.errors", workload, run.folder).items():
+            row |= {engine: whole, f"{engine}, worst tensor": worst}
+        run.add(title, row | {"Met": row["onnxgrad, worst tensor"] <= 1e-4})
+
+
+def fashion(run):
+    workload, data = TUNED["cnn"], run.options.fashion_mnist.resolve()
+    run.prepare(workload)
+    for precision in ("float32", "bfloat16"):
+        row, notes = {"Precision": precision}, []
+        for engine in ("onnxgrad", *run.peers("torch")):
+            arguments = (engine, workload, run.folder, precision, data)
+            try:
+                with run.worker(engine) as worker:
+                    right, seconds = worker.call(jobs.call, "fashion.train", *arguments)
+                row |= {f"{engine}, %": 100 * right, f"{engine}, s": seconds}
+            except Failure as failure:
+                row |= {f"{engine}, %": "cannot run", f"{engine}, s": None}
+                notes.append(f"{precision}, {engine}: {str(failure).splitlines()[-1]}")
+                run.faults += notes[-1:] * (engine == "onnxgrad")
+        run.add("Fashion-MNIST: test accuracy after two epochs, and their time", row, notes)
