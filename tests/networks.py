@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnx import TensorProto, numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
@@ -31,6 +32,13 @@ def session_of(model):
 def judge(model, feeds):
     session = session_of(model)
     return dict(zip([y.name for y in session.get_outputs()], session.run(None, feeds), strict=True))
+
+
+def checked(model, folder, **options):
+    """What a model saves, once ONNX's checker has passed it."""
+    model.save(path := folder / "saved.onnx", **options)
+    onnx.checker.check_model(path, full_check=True)
+    return onnx.load(path)
 
 
 class Erf(OpRun):

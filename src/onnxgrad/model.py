@@ -1,24 +1,25 @@
-"""A model from a file."""
+"""Running and differentiating a model from a file."""
 
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from onnxgrad import onnx_io, ops
 from onnxgrad.bounded import BoundedCache
+from onnxgrad.counts import check_count
 from onnxgrad.dtypes import FLOATS, HALVES, Array
 from onnxgrad.errors import ArgumentError, DTypeError, InputError, ShapeError, UnsupportedError
-from onnxgrad.names import as_names, listed, matching, near
-from onnxgrad.onnx_io import Network, Port, feeds, filling, sharing
+from onnxgrad.model_file import ModelFile
+from onnxgrad.monte_carlo import Sample, moments
+from onnxgrad.names import as_names, near
+from onnxgrad.onnx_io import Network, feeds, filling
 from onnxgrad.onnx_io.execute import stored_value
 from onnxgrad.onnx_io.values import Strings
-from onnxgrad.ops import DataDependent, Parameter, Tensor, context
+from onnxgrad.ops import DataDependent, Tensor, context
 from onnxgrad.runtime import Engine, Function
 from onnxgrad.transforms import backward, tree, vmap
 
@@ -49,71 +50,12 @@ def load(
     return Model(onnx_io.read_network(source), engine)
 
 
-class Model:
+class Model(ModelFile):
     """An ONNX graph with its weights. `og.load` makes one."""
 
     def __init__(self, network: Network, engine: Engine) -> None:
-        self.network = network
-        self.engine = engine
+        super().__init__(network, engine)
         self._functions: BoundedCache[Hashable, Function] = BoundedCache(_KEPT_FUNCTIONS)
-
-    @property
-    def parameters(self) -> Mapping[str, Parameter]:
-        """The weights, by their names in the file."""
-        return MappingProxyType(self.network.parameters)
-
-    @property
-    def aliases(self) -> Mapping[str, str]:
-        """Readable names for the parameters whose own an exporter made up. Patterns match both."""
-        return MappingProxyType(self.network.aliases)
-
-    @property
-    def metadata(self) -> dict[str, str]:
-        """The file's metadata. What is put here is saved with the model."""
-        return self.network.metadata
-
-    @property
-    def added(self) -> list[str]:
-        """The names of the parameters that `add_head` and `add_lora` have made."""
-        return [name for name in self.network.edits.parameters if name in self.parameters]
-
-    @property
-    def trained_by_default(self) -> set[str]:
-        """Every parameter; or, once there are adapters, those that were added."""
-        return set(self.added if self.network.edits.adapters else self.parameters)
-
-    def filled(self, names: Iterable[str]) -> list[str]:
-        """The inputs that are filled in if only these are fed: an empty `past_key_values.*`,
-        `token_type_ids` of zeros, and `position_ids` that follow the attention mask.
-        """
-        return filling.filled(self.network, as_names(names))
-
-    def matching(self, patterns: str | Iterable[str]) -> set[str]:
-        """The names of the parameters that any of the globs matches. Each must match something."""
-        known = {alias: name for name, alias in self.aliases.items()}
-        known |= {name: name for name in self.parameters}
-        for name in as_names(patterns):
-            if name in self.frozen and name not in known:
-                why = self.frozen[name]
-                raise ArgumentError(f"{name!r} is frozen ({why}); call unfreeze({name!r}) first")
-        return matching(patterns, known)
-
-    @property
-    def frozen(self) -> Mapping[str, str]:
-        """Each float tensor of the file that is not a weight, and why not."""
-        return MappingProxyType(self.network.frozen)
-
-    @property
-    def inputs(self) -> dict[str, Port]:
-        """The inputs that have no default in the file."""
-        network = self.network
-        return {
-            name: port for name, port in network.inputs.items() if name not in network.constants
-        }
-
-    @property
-    def outputs(self) -> dict[str, Port]:
-        return dict(self.network.outputs)
 
     def __call__(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
@@ -182,35 +124,34 @@ class Model:
         result: dict[str, Array] = function({**self.seeded(inputs, seed), **given})
         return result
 
-    def save(self, path: str | os.PathLike[str], keep_dropout: bool = False) -> None:
-        """Write the graph as it was loaded, with the present weights, in inference mode."""
-        if not isinstance(path, str | os.PathLike):
-            raise ArgumentError(f"a model is saved to a path, not to {path!r}")
-        with self.engine.lock:
-            onnx_io.write_network(self.network, Path(path), keep_dropout)
+    def sample(
+        self,
+        inputs: Mapping[str, Any],
+        n: int = 30,
+        seed: int | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> dict[str, Sample]:
+        """Monte Carlo dropout: each output's mean and standard deviation over `n` draws.
 
-    def tie(self, a: str, b: str) -> None:
-        """Make the parameter `b` a use of `a`, transposed if that is how it was stored."""
-        self._replace(sharing.tied(self.network, self._parameter(a), self._parameter(b)))
+        Every Dropout is on, and BatchNormalization is in inference mode.
+        """
+        check_count("n", n)
+        names = self._known(outputs, self.network.outputs)
 
-    def untie(self, name: str) -> None:
-        """Give each use of a parameter a copy of its own."""
-        self._replace(sharing.untied(self.network, self._parameter(name)))
+        def draw(given: dict[str, Tensor]) -> dict[str, Tensor]:
+            mode = replace(context.mode.get(), batch_norm="frozen", trained=self)
+            with context.setting(context.mode, mode):
+                return {x: y for x, y in self(given, names).items() if isinstance(y, Tensor)}
 
-    def unfreeze(self, patterns: str | Iterable[str]) -> None:
-        """Make parameters of the tensors in `frozen` that any of the globs matches."""
-        names = matching(patterns, {name: name for name in (*self.frozen, *self.parameters)})
-        self._replace(sharing.unfrozen(self.network, names))
-
-    def _parameter(self, pattern: str) -> str:
-        first, *others = names = sorted(self.matching(pattern))
-        if others:
-            raise ArgumentError(f"{pattern!r} must name one parameter, but matches {listed(names)}")
-        return first
+        key = "sample", names, n
+        function = self._functions.get(key) or self._compile(
+            key, True, lambda given: moments(partial(draw, given), n)
+        )
+        return {name: Sample(*y) for name, y in function(self.seeded(inputs, seed)).items()}
 
     def _replace(self, network: Network) -> None:
-        context.edits[0] += 1
-        self.network, self._functions = network, BoundedCache(_KEPT_FUNCTIONS)
+        super()._replace(network)
+        self._functions = BoundedCache(_KEPT_FUNCTIONS)
 
     def conformed(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """The arrays in the types of the inputs that they feed. Others only become arrays."""

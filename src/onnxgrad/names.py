@@ -31,12 +31,14 @@ def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     return several
 
 
-def matching(patterns: str | Iterable[str], known: Mapping[str, str]) -> set[str]:
+def matching(
+    patterns: str | Iterable[str], known: Mapping[str, str], kind: str = "parameter"
+) -> set[str]:
     """What `known` has for the names that any of the globs matches. Each must match something."""
     found: set[str] = set()
     for pattern in as_names(patterns):
         matches = {known[name] for name in known if name == pattern or fnmatchcase(name, pattern)}
         if not matches:
-            raise ArgumentError(f"no parameter matches {pattern!r}; {near(pattern, known)}")
+            raise ArgumentError(f"no {kind} matches {pattern!r}; {near(pattern, known)}")
         found |= matches
     return found

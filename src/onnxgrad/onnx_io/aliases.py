@@ -18,15 +18,18 @@ def find_aliases(network: Network, uses: Uses) -> dict[str, str]:
     for tensor, used_by in uses.items():
         if tensor.name in network.parameters and GENERATED.match(tensor.name) and used_by:
             node, place = used_by[0]
-            alias = tensor.source or _beside_bias(node, users) or _in_scope(node, place)
+            alias = (
+                tensor.source
+                or beside_bias(node, users.get(node.outputs[0]))
+                or _in_scope(node, place)
+            )
             if alias:
                 aliases[tensor.name] = alias if alias not in taken else f"{alias}.{len(aliases)}"
                 taken.add(alias)
     return aliases
 
 
-def _beside_bias(node: Node, users: dict[str, Node]) -> str:
-    following = users.get(node.outputs[0])
+def beside_bias(node: Node, following: Node | None) -> str:
     neighbours = [
         *node.inputs,
         *(following.inputs if following and following.op_type == "Add" else ()),

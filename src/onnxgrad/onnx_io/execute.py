@@ -35,14 +35,17 @@ def stored_value(stored: Stored) -> Any:
 
 
 def execute(
-    network: Network, inputs: Mapping[str, Any], watched: Collection[str] = ()
+    network: Network, inputs: Mapping[str, Any], watched: Collection[str] = (), wide: bool = True
 ) -> dict[str, Any]:
-    """Every named value. Gradients can be taken with respect to the `watched` results of nodes."""
+    """Every named value. Gradients can be taken with respect to the `watched` results of nodes.
+
+    `wide` says that half-precision weights are the float32 parameters that stand for them.
+    """
     values: dict[str, Any] = dict.fromkeys(network.inputs)
     values.update((name, stored_value(stored)) for name, stored in network.constants.items())
     values.update(inputs)
     is_wide = any(x.dtype in HALVES for x in network.tensors if isinstance(x.contents, Parameter))
-    with context.setting(_holds_halves_wide, is_wide):
+    with context.setting(_holds_halves_wide, wide and is_wide):
         _run(network.nodes, values, watched)
     return values
 

@@ -20,14 +20,18 @@ _USES_CACHE = "use_cache_branch"
 _TOKENS = ("input_ids", "decoder_input_ids", "inputs_embeds")
 
 
+def is_cache(name: str) -> bool:
+    return name.startswith(_CACHE)
+
+
 def filled(network: Network, given: Collection[str]) -> list[str]:
     """The inputs that are made up if only those in `given` are fed."""
     if _tokens(network, given) is None:
         return []
-    has_cache = any(name.startswith(_CACHE) for name in given)
+    has_cache = any(map(is_cache, given))
 
     def follows(port: Port) -> bool:
-        if port.name.startswith(_CACHE):  # Half a cache is a mistake.
+        if is_cache(port.name):  # Half a cache is a mistake.
             return not has_cache and _cache_axes(port) is not None
         if port.name in (_POSITIONS, _TYPES):
             return port.shape is None or len(port.shape) == 2
@@ -51,7 +55,7 @@ def fill(network: Network, fed: Mapping[str, Any]) -> dict[str, Tensor]:
             f"the input {source!r} is {network.inputs[source]}, but got {fed[source].type}"
         )
     batch, length = fed[source].shape[:2]
-    cached = [name for name in fed if name.startswith(_CACHE)]
+    cached = list(filter(is_cache, fed))
 
     def make(port: Port) -> Tensor:
         if port.name == _TYPES:

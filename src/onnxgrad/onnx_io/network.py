@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -121,22 +121,37 @@ def every_node(nodes: list[Node]) -> Iterator[Node]:
 
 @dataclass(frozen=True)
 class Adapter:
-    """A low-rank branch beside a layer: it adds `scale * down @ up` to the layer's weight."""
+    """A low-rank branch, by the names of its tensors: as if a weight gained `scale * down @ up`."""
 
     down: str
     up: str
-    scale: float
-    base: str  #: What the layer's own node makes.
-    total: str  #: That and the branch's result.
+    scale: str
+    join: str  #: The node that adds the branch to the base.
+    weight: str = ""  #: The base, if that is a weight rather than a layer's result.
+
+
+@dataclass(frozen=True)
+class AddedDropout:
+    node: str
+    ratio: float
+    dtype: DType
 
 
 @dataclass(frozen=True)
 class Edits:
-    """What has been added to a file since it was loaded, by the names of tensors."""
+    """What has been added to a file since it was loaded."""
 
     parameters: tuple[str, ...] = ()
     adapters: tuple[Adapter, ...] = ()
-    dropouts: tuple[str, ...] = ()
+    dropouts: tuple[AddedDropout, ...] = ()
+
+    def among(self, names: Collection[str]) -> Edits:
+        """Those whose tensors and nodes are still there."""
+        return Edits(
+            tuple(x for x in dict.fromkeys(self.parameters) if x in names),
+            tuple(x for x in self.adapters if x.join in names),
+            tuple(x for x in self.dropouts if x.node in names),
+        )
 
 
 @dataclass

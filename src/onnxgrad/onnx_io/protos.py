@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from onnxgrad.onnx_io.registry import canonical_domain
 
 
 def bodies(model: ModelProto) -> Iterator[GraphProto | FunctionProto]:
@@ -10,9 +12,34 @@ def bodies(model: ModelProto) -> Iterator[GraphProto | FunctionProto]:
     pending: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
     while pending:
         yield (body := pending.pop())
-        for node in body.node:
-            for attribute in node.attribute:
-                pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
+        pending += [graph for node in body.node for graph in subgraphs(node)]
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [g for x in node.attribute for g in ([x.g] if x.HasField("g") else x.graphs)]
+
+
+def needs(node: NodeProto) -> Iterator[str]:
+    """Its inputs, and every name that its subgraphs read."""
+    yield from node.input
+    for graph in subgraphs(node):
+        yield from (x.name for x in graph.output)
+        for inner in graph.node:
+            yield from needs(inner)
+
+
+def rename_needs(node: NodeProto, old: str, new: str) -> None:
+    if old in node.input:
+        node.input[:] = [new if name == old else name for name in node.input]
+    for graph in subgraphs(node):
+        for output in (x for x in graph.output if x.name == old):
+            output.name = new
+        for inner in graph.node:
+            rename_needs(inner, old, new)
+
+
+def opset_of(model: ModelProto) -> int:
+    return max((x.version for x in model.opset_import if not canonical_domain(x.domain)), default=7)
 
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxgrad.dtypes import BOOL, FLOATS, I32, I64, widened
+from onnxgrad.dtypes import BOOL, FLOATS, I32, I64, Array, widened
 from onnxgrad.onnx_io.aliases import GENERATED, find_aliases
 from onnxgrad.onnx_io.network import (
     Claim,
@@ -27,6 +27,11 @@ STATISTICS = (3, 4)
 
 def is_statistic(node: Node, place: int) -> bool:
     return node.op_type == "BatchNormalization" and place in STATISTICS
+
+
+def new_weight(rng: np.random.Generator, shape: tuple[int, ...], inputs: int) -> Array:
+    """As PyTorch starts a layer in which each result sums over that many inputs."""
+    return rng.uniform(-(inputs**-0.5), inputs**-0.5, shape)
 
 
 def find_uses(network: Network) -> Uses:

@@ -14,6 +14,8 @@ from onnxgrad.dtypes import HALVES, U8, Array, bits_of
 from onnxgrad.errors import ArgumentError, FileError, NonFiniteError
 from onnxgrad.files import replacing
 from onnxgrad.onnx_io import protos
+from onnxgrad.onnx_io.edits.dropouts import with_live_dropout
+from onnxgrad.onnx_io.edits.lora import merged
 from onnxgrad.onnx_io.network import Network, Stored
 from onnxgrad.onnx_io.registry import canonical_domain
 
@@ -26,6 +28,7 @@ _PAGE = 4096
 def write_network(network: Network, path: Path, keep_dropout: bool) -> None:
     if path.resolve() in network.paths[1:]:
         raise FileError(f"{path} holds the weights of {network.paths[0]}; save under another name")
+    network = merged(with_live_dropout(network) if keep_dropout else network)
     model = ModelProto.FromString(network.skeleton)
     _set_metadata(model, network.metadata)
     sizes = [stored.array.size * stored.dtype.itemsize for stored in network.tensors]
@@ -107,10 +110,7 @@ def _fed_names(model: ModelProto) -> set[str]:
 
 
 def _set_inference_mode(model: ModelProto, keep_dropout: bool) -> None:
-    opset = max(
-        (x.version for x in model.opset_import if not canonical_domain(x.domain)), default=7
-    )
-    fed = _fed_names(model)
+    opset, fed = protos.opset_of(model), _fed_names(model)
     for body in protos.bodies(model):
         used = {name for node in body.node for name in node.input}
         used |= {x.name for x in body.output} if isinstance(body, GraphProto) else set(body.output)
