@@ -51,8 +51,10 @@ def fenced_copies(arrays):
     return copies
 
 
-def function_of(function, target=None, threads=2, dynamic=None, disable=(), **options):
-    engine = HostileEngine(threads, target, disable)
+def function_of(
+    function, target=None, threads=2, dynamic=None, disable=(), precision="float32", **options
+):
+    engine = HostileEngine(threads, target, disable, precision=precision)
     return Function(lambda given: function(*given.values()), engine, dynamic or {}, dict, **options)
 
 

@@ -8,6 +8,7 @@ from onnxgrad.codegen import TARGETS as ALL_TARGETS
 from onnxgrad.codegen import emit_assembly
 from onnxgrad.kernels import launcher
 from onnxgrad.plan import make_plan
+from onnxgrad.plan.fitting import Machine
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 DIFFERENTIABLE = [case for case in CASES if not case.name.startswith("arg")]
@@ -90,7 +91,7 @@ def test_every_kernel_compiles_for_targets_that_cannot_run_here(target):
     kernels = {launcher.walk_table, launcher.serve}
     for case in CASES:
         graph = function_of(with_gradients(case)).graph(named(case.arrays(np.float32)), "order")
-        for step in make_plan(graph, {}, (), target, 2).steps:
+        for step in make_plan(graph, {}, (), Machine(target, 2)).steps:
             kernels |= {launch.definition for launch in (step, step.epilogue) if launch}
     assembly = "".join(emit_assembly(kernel, target) for kernel in kernels)
     marks = {"neon": "fmla", "avx512": "zmm", "avx2": "ymm", "sse4": "xmm"}

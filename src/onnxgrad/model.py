@@ -44,9 +44,7 @@ def load(
     """
     if device != "cpu":
         raise UnsupportedError(f"the only device is 'cpu', not {device!r}")
-    if precision != "float32":
-        raise UnsupportedError(f"the only precision is 'float32', not {precision!r}")
-    engine = Engine(threads, disable=disable, debug=debug)
+    engine = Engine(threads, disable=disable, debug=debug, precision=precision)
     return Model(onnx_io.read_network(source), engine)
 
 
@@ -270,7 +268,9 @@ class Model(ModelFile):
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         """A model with weights of its own: a frozen teacher, for one."""
         engine = self.engine
-        own = Engine(engine.threads, engine.target.name, engine.disabled, engine.debug)
+        own = Engine(
+            engine.threads, engine.target.name, engine.disabled, engine.debug, engine.precision
+        )
         return Model(copy.deepcopy(self.network, memo), own)
 
     def __repr__(self) -> str:

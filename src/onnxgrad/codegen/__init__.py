@@ -4,7 +4,7 @@ This package knows nothing of graphs.
 """
 
 from onnxgrad.codegen.compiler import Compiled, compile_kernel, emit_assembly
-from onnxgrad.codegen.kernel import Kernel
+from onnxgrad.codegen.kernel import Definition, Kernel
 from onnxgrad.codegen.memory import Pointer, Variable
 from onnxgrad.codegen.target import TARGETS, Target, host_targets, select_target
 from onnxgrad.codegen.vector import Vec, select
@@ -12,6 +12,7 @@ from onnxgrad.codegen.vector import Vec, select
 __all__ = [
     "TARGETS",
     "Compiled",
+    "Definition",
     "Kernel",
     "Pointer",
     "Target",

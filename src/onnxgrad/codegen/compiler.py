@@ -5,21 +5,16 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import llvmlite.binding as llvm
 
 from onnxgrad.codegen import disk_cache
-from onnxgrad.codegen.kernel import Kernel
+from onnxgrad.codegen.kernel import Definition, Source, write, write_routine
 from onnxgrad.codegen.target import Target, host_architecture, host_targets
 
-#: Writes a kernel. It is hashable, and equal definitions write equal code.
-Definition: TypeAlias = Callable[[Kernel], None]
-
-_PLACEHOLDER = "kernel_name"
 _lock = threading.Lock()
 _addresses: dict[str, int] = {}
 
@@ -33,34 +28,37 @@ if hasattr(os, "register_at_fork"):
 class Compiled:
     address: int
     positions: dict[str, int]  #: Where each named argument goes.
-    words: int
 
 
 @cache
 def compile_kernel(definition: Definition, target: Target) -> Compiled:
-    kernel = Kernel(target)
-    definition(kernel)
-    source = kernel.source(_PLACEHOLDER)
-    identity = f"{llvm.llvm_version_info} {_triple(target)} {target.cpu}\n{source}"
-    name = "k" + hashlib.sha256(identity.encode()).hexdigest()[:40]
+    source = write(definition, target)
     with _lock:
-        if name not in _addresses:
-            code = disk_cache.read(name)
-            if code is None:
-                code = _machine(target).emit_object(_module(kernel.source(name), target))
-                disk_cache.write(name, code)
-            _linker().add_object_file(llvm.ObjectFileRef.from_data(code))
-            _linker().finalize_object()
-            _addresses[name] = _linker().get_function_address(name)
-    return Compiled(_addresses[name], kernel.positions, kernel.words)
+        return Compiled(_linked(source, target), source.positions)
+
+
+def _linked(source: Source, target: Target) -> int:
+    if source.name not in _addresses:
+        for routine in source.routines:
+            _linked(write_routine(routine, target), target)
+        identity = f"{llvm.llvm_version_info} {_triple(target)} {source.name}"
+        key = "k" + hashlib.sha256(identity.encode()).hexdigest()[:40]
+        code = disk_cache.read(key)
+        if code is None:
+            code = _machine(target).emit_object(_module(source.text, target))
+            disk_cache.write(key, code)
+        _linker().add_object_file(llvm.ObjectFileRef.from_data(code))
+        _linker().finalize_object()
+        _addresses[source.name] = _linker().get_function_address(source.name)
+    return _addresses[source.name]
 
 
 def emit_assembly(definition: Definition, target: Target) -> str:
-    """Compile for any target, also one that this machine cannot run."""
-    kernel = Kernel(target)
-    definition(kernel)
+    """Compile, with its routines, for any target: also one that this machine cannot run."""
+    source = write(definition, target)
     with _lock:
-        return str(_machine(target).emit_assembly(_module(kernel.source(_PLACEHOLDER), target)))
+        own = str(_machine(target).emit_assembly(_module(source.text, target)))
+    return "".join([own, *(emit_assembly(routine, target) for routine in source.routines)])
 
 
 def _module(source: str, target: Target) -> Any:

@@ -29,6 +29,8 @@ class Emitter:
         self._lines: list[str] = ["start:"]
         self._declarations: dict[str, None] = {}
         self._count = 0
+        #: Extensions of the instruction set that the code uses, beyond the target's own.
+        self.features: set[str] = set()
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
@@ -48,10 +50,13 @@ class Emitter:
         self.block = label
 
     def intrinsic(self, name: str, result: str, *arguments: tuple[str, str]) -> str:
-        """Call `llvm.<name>` on (type, value) pairs."""
+        return self.call(f"llvm.{name}", result, *arguments)
+
+    def call(self, symbol: str, result: str, *arguments: tuple[str, str]) -> str:
+        """Call a function of another module on (type, value) pairs."""
         signature = ", ".join(type for type, _ in arguments)
-        self._declarations[f"declare {result} @llvm.{name}({signature})"] = None
-        call = f"call {result} @llvm.{name}({', '.join(' '.join(pair) for pair in arguments)})"
+        self._declarations[f"declare {result} @{symbol}({signature})"] = None
+        call = f"call {result} @{symbol}({', '.join(' '.join(pair) for pair in arguments)})"
         if result != "void":
             return self.define(call)
         self.do(call)
@@ -60,6 +65,8 @@ class Emitter:
     def module(self, name: str, parameters: str) -> str:
         bits = 8 * self.target.vector_bytes
         attributes = f'nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        if self.features:
+            attributes += f' "target-features"="{",".join(f"+{x}" for x in sorted(self.features))}"'
         header = f"define i64 @{name}({parameters}) {attributes} {{"
         body = ["entry:", *self._prologue, "  br label %start", *self._lines, "  ret i64 0"]
         return "\n".join([*self._declarations, header, *body, "}", ""])

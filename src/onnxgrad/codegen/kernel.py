@@ -3,18 +3,26 @@
 Every kernel has one signature, `(arguments, bases, tile, scratch) -> int64`. `arguments` are words
 that the planner wrote. A buffer among them is a slot of `bases` and a byte offset, so a plan can be
 bound to other memory without being rewritten. `scratch` is the calling thread's own.
+
+A *routine* is a kernel that other kernels `invoke`, so that it is compiled once for all of them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple, TypeAlias
 
 from onnxgrad.codegen.emitter import Emitter
 from onnxgrad.codegen.memory import Pointer, Variable
 from onnxgrad.codegen.target import Target
 from onnxgrad.codegen.vector import Operand, Vec
 from onnxgrad.dtypes import BOOL, I32, I64, U8, DType
+
+#: Writes a kernel. It is hashable, and equal definitions write equal code.
+Definition: TypeAlias = Callable[["Kernel"], None]
 
 
 class Kernel:
@@ -28,6 +36,7 @@ class Kernel:
         #: The position of each named argument. A buffer takes two words.
         self.positions: dict[str, int] = {}
         self.words = 0
+        self.routines: dict[Definition, None] = {}
         self._exits: list[str] = []
 
     def _argument(self, name: str, words: int = 1) -> Pointer:
@@ -43,6 +52,15 @@ class Kernel:
     def buffer(self, name: str, dtype: DType) -> Pointer:
         words = self._argument(name, 2)
         return Pointer.at(self.bases[words[0]] + words[1], dtype)
+
+    def pointer(self, name: str, dtype: DType) -> Pointer:
+        """An argument that is a plain address: of a table, or from an invoking kernel."""
+        return Pointer.at(self.word(name), dtype)
+
+    def local(self, count: int, dtype: DType) -> Pointer:
+        """A few elements on the stack."""
+        room = f"alloca i8, i64 {count * dtype.itemsize}, align {self.target.vector_bytes}"
+        return Pointer(self.emitter, self.emitter.define(room, first=True), dtype)
 
     def constant(self, value: Operand, dtype: DType = I64, lanes: int = 1) -> Vec:
         return value if isinstance(value, Vec) else Vec.constant(self.emitter, value, dtype, lanes)
@@ -105,6 +123,19 @@ class Kernel:
         function = Pointer.at(address, U8)
         return address.derive(f"call i64 {function.ref}({', '.join(map(str, operands))})")
 
+    def invoke(self, routine: Definition, **arguments: Pointer | Operand) -> None:
+        """Run a routine, with each of its words by name."""
+        name, _, positions, _ = write_routine(routine, self.target)
+        self.routines[routine] = None
+        words = self.local(len(positions), I64)
+        for key, position in positions.items():
+            given = arguments[key]
+            word = given.address if isinstance(given, Pointer) else self.constant(given)
+            word = word.to(I64) if word.dtype == BOOL else word
+            (words + position).cast(word.dtype).store(word)
+        operands = [("ptr", words.ref), ("ptr", self.bases.ref), ("i64", "0")]
+        self.emitter.call(name, "i64", *operands, ("ptr", self.scratch.ref))
+
     def pause(self) -> None:
         """Tell the processor that this is a spin loop."""
         if self.target.architecture == "x86_64":
@@ -112,5 +143,21 @@ class Kernel:
         else:
             self.emitter.intrinsic("aarch64.hint", "void", ("i32", "1"))
 
-    def source(self, name: str) -> str:
-        return self.emitter.module(name, "ptr %arguments, ptr %bases, i64 %tile, ptr %scratch")
+
+class Source(NamedTuple):
+    name: str  #: A digest of the code and the target.
+    text: str
+    positions: dict[str, int]
+    routines: list[Definition]
+
+
+def write(definition: Definition, target: Target) -> Source:
+    k = Kernel(target)
+    definition(k)
+    text = k.emitter.module("", "ptr %arguments, ptr %bases, i64 %tile, ptr %scratch")
+    name = "k" + hashlib.sha256(f"{target.cpu}\n{text}".encode()).hexdigest()[:40]
+    return Source(name, text.replace("@(", f"@{name}(", 1), k.positions, list(k.routines))
+
+
+#: Routines are few, and each is needed both by its callers and to be compiled.
+write_routine = cache(write)

@@ -23,6 +23,8 @@ class Target:
     registers: int
     fma: bool
     cache_bytes: int  #: The part of a core's own cache that one block of work may fill.
+    #: The feature that multiplies bfloat16 numbers in pairs, which some of its processors have.
+    pairs_feature: str = ""
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -39,7 +41,7 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", "x86_64", "x86-64-v4", _V4, 64, 32, True, 512 * KIB),
+        Target("avx512", "x86_64", "x86-64-v4", _V4, 64, 32, True, 512 * KIB, "avx512bf16"),
         Target("avx2", "x86_64", "x86-64-v3", _V3, 32, 16, True, 192 * KIB),
         Target("sse4", "x86_64", "x86-64-v2", _V2, 16, 16, False, 128 * KIB),
         Target("neon", "aarch64", "generic", (), 16, 32, True, 256 * KIB),
@@ -61,6 +63,11 @@ def host_targets() -> tuple[Target, ...]:
         if target.architecture == host_architecture()
         and all(llvm.get_host_cpu_features().get(feature) for feature in target.needs)
     )
+
+
+def multiplies_pairs(target: Target) -> bool:
+    """Whether this machine has the target's bfloat16 instructions."""
+    return bool(llvm.get_host_cpu_features().get(target.pairs_feature))
 
 
 def select_target(name: str | None = None) -> Target:

@@ -110,3 +110,9 @@ def repeat(k: Kernel) -> None:
     k.bases[k.word("counter")] = count
     with k.when((count < k.word("length")) & k.buffer("go_on", BOOL)[0]):
         k.finish(-k.word("back"))
+
+
+def skip(k: Kernel) -> None:
+    """Pass over the next `entries` unless the count in slot `counter` is 0."""
+    with k.when(k.bases[k.word("counter")].differs(0)):
+        k.finish(k.word("entries"))

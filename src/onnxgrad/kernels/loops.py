@@ -304,3 +304,12 @@ class _Writer:
             culprit = select(failed, value, dtypes.lowest(value.dtype)).fold(formulas.maximum)
             (k.bases + slots.FAULT_VALUE).cast(value.dtype).store(culprit)
             k.bases[slots.FAULT] = k.word(f"check{number}") + 1
+
+
+def run_epilogue(k: Kernel, rows: tuple[Vec, Vec], lanes: tuple[Vec, Vec]) -> None:
+    """From a kernel that has made this part of its result, run the nest that follows it, if any."""
+    with k.when(k.word("epilogue").differs(0)):
+        for index, bound in enumerate((*rows, *lanes)):
+            k.scratch.cast(I64)[index] = bound
+        arguments = k.arguments + k.word("epilogue_arguments")
+        k.call(k.word("epilogue"), arguments, k.bases, 0, k.scratch)

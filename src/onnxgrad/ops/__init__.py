@@ -130,7 +130,7 @@ from onnxgrad.ops.normalization import (
     standardize,
 )
 from onnxgrad.ops.parameter import Parameter
-from onnxgrad.ops.products import Dot, contract, matmul
+from onnxgrad.ops.products import Contraction, Dot, contract, matmul
 from onnxgrad.ops.promotion import broadcast, broadcast_shapes, promote
 from onnxgrad.ops.questions import DataDependent, on_host
 from onnxgrad.ops.random import Keep, fold_in

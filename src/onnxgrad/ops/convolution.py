@@ -36,30 +36,13 @@ class Conv(Composite):
         counts = map(Window.count, self.windows, x.shape[1:-1])
         return x.with_shape((x.shape[0], *counts, groups * filters))
 
-    def _labels(self, w: Tensor) -> tuple[list[Hashable], ...]:
-        """Of the patches, the weights and the result. A single group is no axis."""
-        places: list[Hashable] = [("place", axis) for axis in range(len(self.windows))]
-        taps: list[Hashable] = [("tap", axis) for axis in range(len(self.windows))]
-        pairs = [label for pair in zip(places, taps, strict=True) for label in pair]
-        group = ["g"] * (w.shape[-2] != 1)
-        return ["n", *pairs, *group, "c"], [*taps, "c", *group, "f"], ["n", *places, *group, "f"]
-
-    def _patches(self, x: Tensor, w: Tensor) -> Tensor:
-        return _grouped(sliding(x, self.windows), w)
-
     def decompose(self, x: Tensor, w: Tensor) -> Tensor:
-        y = Dot.labelled(*self._labels(w)).apply(self._patches(x, w), _filters(w))
+        dot = Dot.labelled(*_labels(w.shape))
+        y = dot.apply(_grouped(sliding(x, self.windows), w.shape), _filters(w))
         return y.reshape(self.infer(x.type, w.type).shape)
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Gradients:
-        patches, weights, result = self._labels(w)
-        # Filters outermost is nearly how files store them, so the copy to that layout stays in the
-        # cache. With few filters that copy is small, and packing the patches would cost more.
-        first = len(self.windows) + 1 if hint(w.shape[-1]) >= _MANY_FILTERS else 0
-        order = weights[first:] + weights[:first]
-        dw = contract(self._patches(x, w), patches, _grouped(dy, w), result, order)
-        dw = dw.transpose([order.index(label) for label in weights]).reshape(w.shape)
-        return self.transposed(dy, w, x.shape), dw
+        return self.transposed(dy, w, x.shape), FilterGradient(self, w.shape).apply(x, dy)
 
     def transposed(self, y: Tensor, w: Tensor, shape: Shape) -> Tensor:
         """The transpose of this map from an x of `shape` to y."""
@@ -70,17 +53,50 @@ class Conv(Composite):
                 for v in self.windows
             )
             return Conv(back).apply(y, swapaxes(flip(w, range(len(back))), -1, -3))
-        patches, weights, result = self._labels(w)
-        spread = contract(_grouped(y, w), result, _filters(w), weights, patches)
+        patches, weights, result = _labels(w.shape)
+        spread = contract(_grouped(y, w.shape), result, _filters(w), weights, patches)
         return folded(spread, self.windows, shape)
+
+
+@dataclass(frozen=True)
+class FilterGradient(Composite):
+    """The gradient of `conv`'s filters, which have `shape`, from x and the result's gradient."""
+
+    conv: Conv
+    shape: Shape
+
+    def infer(self, x: TensorType, dy: TensorType) -> TensorType:
+        return x.with_shape(self.shape)
+
+    def decompose(self, x: Tensor, dy: Tensor) -> Tensor:
+        patches, weights, result = _labels(self.shape)
+        # Filters outermost is nearly how files store them, so the copy to that layout stays in the
+        # cache. With few filters that copy is small, and packing the patches would cost more.
+        first = len(self.conv.windows) + 1 if hint(self.shape[-1]) >= _MANY_FILTERS else 0
+        order = weights[first:] + weights[:first]
+        windows = _grouped(sliding(x, self.conv.windows), self.shape)
+        dw = contract(windows, patches, _grouped(dy, self.shape), result, order)
+        return dw.transpose([order.index(label) for label in weights]).reshape(self.shape)
+
+    def vjp(self, ddw: Tensor, dw: Tensor, x: Tensor, dy: Tensor) -> Gradients:
+        return self.conv.transposed(dy, ddw, x.shape), self.conv.apply(x, ddw)
+
+
+def _labels(filters: Shape) -> tuple[list[Hashable], ...]:
+    """Of the patches, the weights and the result. A single group is no axis."""
+    places: list[Hashable] = [("place", axis) for axis in range(len(filters) - 3)]
+    taps: list[Hashable] = [("tap", axis) for axis in range(len(filters) - 3)]
+    pairs = [label for pair in zip(places, taps, strict=True) for label in pair]
+    group = ["g"] * (filters[-2] != 1)
+    return ["n", *pairs, *group, "c"], [*taps, "c", *group, "f"], ["n", *places, *group, "f"]
 
 
 def _filters(w: Tensor) -> Tensor:
     return w.squeeze(-2) if w.shape[-2] == 1 else w
 
 
-def _grouped(x: Tensor, w: Tensor) -> Tensor:
-    groups = w.shape[-2]
+def _grouped(x: Tensor, filters: Shape) -> Tensor:
+    groups = filters[-2]
     return x if groups == 1 else x.reshape(*x.shape[:-1], groups, int(x.shape[-1]) // groups)
 
 

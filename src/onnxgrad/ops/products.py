@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,8 +19,19 @@ from onnxgrad.ops.promotion import broadcast_shapes, promote
 from onnxgrad.ops.views import Ints
 
 
+class Contraction(TensorOp):
+    """Sums products of two tensors' elements. It has a kernel of its own, which reads memory."""
+
+    #: Whether its kernel can go on to run elementwise ops on each part of the result.
+    takes_epilogue: ClassVar[bool] = True
+
+    def terms(self, a: TensorType, b: TensorType) -> Extent:
+        """How many products it adds up."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class Dot(TensorOp):
+class Dot(Contraction):
     """An einsum of two tensors: each axis has a label, and labels missing from `out` are summed.
 
     Every label is in at least two of the three. So the gradients are again `Dot`s, with no
@@ -44,6 +56,10 @@ class Dot(TensorOp):
 
     def extents(self, a: Sequence[Extent], b: Sequence[Extent]) -> dict[int, Any]:
         return dict(zip((*self.right, *self.left), (*b, *a), strict=True))
+
+    def terms(self, a: TensorType, b: TensorType) -> Extent:
+        count: Extent = math.prod(self.extents(a.shape, b.shape).values())
+        return count
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         if a.dtype != b.dtype or a.dtype not in NUMBERS:

@@ -34,7 +34,7 @@ from onnxgrad.ir import (
 from onnxgrad.ops import (
     Broadcast,
     Contiguous,
-    Dot,
+    Contraction,
     Elementwise,
     Fold,
     Gather,
@@ -159,7 +159,7 @@ class _Grouping:
                 repeats = isinstance(op, Broadcast) and use.way is _Way.DIRECT
                 way = _Way.BROADCAST if repeats else _Way.MEMORY
                 self.uses[value.inputs[0]].append(use._replace(way=way))
-        elif not isinstance(op, Elementwise | Gather | Reduce | Dot | Pad | Fold | Scatter):
+        elif not isinstance(op, Elementwise | Gather | Reduce | Contraction | Pad | Fold | Scatter):
             for operand in value.inputs:
                 self.uses[operand].append(_Use(position, None, _Way.MEMORY))
         elif uses := self._repeat(value, uses) if self.enabled else uses:
@@ -202,8 +202,9 @@ class _Grouping:
         shared = any(use.group is not group for use in uses)
         if shared and (group.exclusive or not _is_trailing(group.domain, group.axes)):
             return None
-        if isinstance(value.op, Dot):
-            return None if group.axes or group.has_product or _Way.BROADCAST in ways else group
+        if isinstance(value.op, Contraction):
+            is_map = not (group.axes or group.has_product or _Way.BROADCAST in ways)
+            return group if is_map and value.op.takes_epilogue else None
         if isinstance(value.op, Reduce) or _Way.BROADCAST in ways:
             nest = self.nests.get(value)
             if nest is None or not group.reduces(*nest):
@@ -248,7 +249,7 @@ class _Grouping:
 
     def _join(self, value: Value, group: _Group) -> None:
         group.members.add(value)
-        if isinstance(value.op, Dot):
+        if isinstance(value.op, Contraction):
             group.has_product = group.settled = True
         for index, operand in enumerate(value.inputs):
             way = _Way.MEMORY if _reads_memory(value, index) else _Way.DIRECT
@@ -258,7 +259,7 @@ class _Grouping:
 
 
 def _reads_memory(value: Value, index: int) -> bool:
-    return isinstance(value.op, Dot) or (isinstance(value.op, Gather) and index == 0)
+    return isinstance(value.op, Contraction) or (isinstance(value.op, Gather) and index == 0)
 
 
 def _body(group: _Group) -> tuple[Graph, list[Value], list[Value]]:

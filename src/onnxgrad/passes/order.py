@@ -5,7 +5,7 @@ larger than its factors, such as a late layer's weight gradient, waits until it 
 """
 
 from onnxgrad.ir import Graph, Result, Value, hint, map_body
-from onnxgrad.ops import Dot, View
+from onnxgrad.ops import Contraction, View
 from onnxgrad.passes.fuse import Fused
 from onnxgrad.passes.patterns import significant, source_of
 
@@ -19,7 +19,7 @@ def _is_eager(value: Value) -> bool:
 
 
 def _swells(value: Value) -> bool:
-    if not isinstance(value.op, Fused) or not isinstance(value.op.body.outputs[0].op, Dot):
+    if not isinstance(value.op, Fused) or not isinstance(value.op.body.outputs[0].op, Contraction):
         return False
     read = sum(hint(source_of(x).type.size) for x in value.inputs)
     return hint(value.op.body.outputs[0].type.size) > read

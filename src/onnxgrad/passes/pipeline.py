@@ -14,6 +14,7 @@ from onnxgrad.passes.legalise import legalise_products
 from onnxgrad.passes.order import reorder
 from onnxgrad.passes.recognise import recognise
 from onnxgrad.passes.simplify import simplify
+from onnxgrad.passes.winograd import use_winograd
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ PASSES = (
     Pass("inline", _rules(expand.inline_calls, expand.drop_markers)),
     Pass("simplify", simplify, _unchanged),
     Pass("recognise", recognise, _unchanged),
+    Pass("winograd", _rules(use_winograd), _unchanged),
     Pass("decompose", _rules(expand.decompose, expand.drop_markers, expand.widen_halves)),
     Pass("layout", choose_layouts, _unchanged),
     Pass("legalise", _rules(legalise_products)),

@@ -16,7 +16,7 @@ import numpy as np
 
 from onnxgrad.dtypes import Array
 from onnxgrad.ir import Binding, Graph, MultiOp, Result, Value, resolve
-from onnxgrad.ops import Dot, Require, View
+from onnxgrad.ops import Contraction, Require, View
 from onnxgrad.passes.fuse import Fused, ViewCopier
 from onnxgrad.passes.patterns import source_of
 
@@ -64,9 +64,8 @@ class Recomputation:
         if not isinstance(kernel.op, Fused):
             return cost * (100 if isinstance(kernel.op, MultiOp) else 1)  # A loop does much more.
         for value in kernel.op.body.nodes:
-            if isinstance(value.op, Dot):
-                extents = value.op.extents(*[x.type.shape for x in value.inputs]).values()
-                cost += 2 * math.prod(resolve(extent, self.binding) for extent in extents)
+            if isinstance(value.op, Contraction):
+                cost += 2 * resolve(value.op.terms(*[x.type for x in value.inputs]), self.binding)
         return cost
 
     def _turning_point(self) -> int:

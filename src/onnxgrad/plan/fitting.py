@@ -41,6 +41,7 @@ LONG_ROW = 4096
 class Machine(NamedTuple):
     target: Target
     threads: int
+    pairs: bool = False  #: Whether float32 products may round their factors to bfloat16.
 
     def tiles_for(self, instructions: int) -> int:
         most = self.threads * TILES_PER_THREAD if self.threads > 1 else 1

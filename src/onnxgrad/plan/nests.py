@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
 
+from onnxgrad.codegen import Target
 from onnxgrad.dtypes import DType
 from onnxgrad.kernels.program import Apply, Combine, Program, Read, Source, Store
-from onnxgrad.ops import Cast, Reduce
+from onnxgrad.ops import Cast, Reduce, Sum
 from onnxgrad.ops.views import Ints
-from onnxgrad.plan.fitting import Fitted, Geometry, Layout, Machine, fit
+from onnxgrad.plan.axes import Axis, collapse
+from onnxgrad.plan.fitting import Fitted, Geometry, Layout, Loops, Machine, fit, fit_loops
 from onnxgrad.plan.regions import Buffer, Check, Launch, Offsets, Region, Word
 from onnxgrad.plan.transposes import transposing_launch
 
@@ -73,14 +76,23 @@ class Nest:
         launch.flops = math.prod(self.domain) * (len(self.program.steps) - len(reads))
         return launch
 
+    def follow(self, maker: Launch, rows: Sequence[Axis], lane: Axis, target: Target) -> None:
+        """Become the epilogue of `maker`, whose first result this nest reads and may overwrite."""
+        loops = Loops(tuple(collapse(rows)), (), lane)
+        maker.epilogue = own = self.launch(fit_loops(self.geometry(), loops, target, True))
+        result = maker.writes[0].source
+        busy = [result, *(region.source for region in maker.reads)]
+        maker.overwrites = [
+            (new, old) for new, old in own.overwrites if new is not result and old not in busy
+        ]
+        maker.reads += [region for region in own.reads if region.source is not result]
+        maker.writes += [region for region in own.writes if region.source is not result]
+        maker.flops += own.flops
+
 
 @cache
 def copy_program(dtype: DType) -> Program:
     return Program((Read(0, dtype),), (Store(1, 0, inner=False),))
-
-
-def _total_program(reduction: type[Reduce], dtype: DType) -> Program:
-    return Program((Read(0, dtype), Combine(reduction, dtype, (0,))), (Store(1, 1, inner=False),))
 
 
 def launches(nest: Nest, machine: Machine) -> list[Launch]:
@@ -102,13 +114,21 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
         if not store.inner:
             result, step = nest.operands[store.operand], nest.program.steps[store.step]
             assert isinstance(step, Combine)
-            nest.operands[store.operand] = parts = Region.fresh(
-                result.dtype, (fitted.parts, *result.shape)
-            )
-            total = result._replace(shape=(1, *result.shape), strides=(0, *result.strides))
-            program = _total_program(step.reduction, step.dtype)
-            following += launches(Nest(program, [parts, total], parts.shape, (0,)), machine)
+            parts, totalling = in_parts(result, fitted.parts, machine, step.reduction)
+            nest.operands[store.operand] = parts
+            following += totalling
     return [nest.launch(fitted), *following]
+
+
+def in_parts(
+    result: Region, count: int, machine: Machine, reduction: type[Reduce] = Sum
+) -> tuple[Region, list[Launch]]:
+    """Room for `count` partial results, one after the other, and what combines them in `result`."""
+    parts = Region.fresh(result.dtype, (count, *result.shape))
+    total = result._replace(shape=(1, *result.shape), strides=(0, *result.strides))
+    steps = Read(0, result.dtype), Combine(reduction, result.dtype, (0,))
+    program = Program(steps, (Store(1, 1, inner=False),))
+    return parts, launches(Nest(program, [parts, total], parts.shape, (0,)), machine)
 
 
 def compacted(region: Region, reads: int, machine: Machine) -> tuple[list[Launch], Region] | None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.codegen import Target
 from onnxgrad.dtypes import BOOL
 from onnxgrad.ir import Binding, Dim, Graph, Op, Result, Shape, Value
 from onnxgrad.kernels import launcher, slots
@@ -35,22 +34,21 @@ from onnxgrad.plan.fitting import Machine
 from onnxgrad.plan.fourier import fourier_launch
 from onnxgrad.plan.library import library_launch
 from onnxgrad.plan.nests import Nest
-from onnxgrad.plan.products import Tables, product_launch
+from onnxgrad.plan.products import Tables, product_launches
 from onnxgrad.plan.programs import translate
 from onnxgrad.plan.regions import OFFSETS, Address, Buffer, Check, Launch, Region
 from onnxgrad.plan.running import running_launches
 from onnxgrad.plan.table import Plan
-from onnxgrad.plan.timeline import Timeline, part
+from onnxgrad.plan.timeline import Loop, Timeline, part
+from onnxgrad.plan.winograd import winograd_launches
 
 
-def make_plan(
-    graph: Graph, binding: Binding, updates: Sequence[int], target: Target, threads: int
-) -> Plan:
+def make_plan(graph: Graph, binding: Binding, updates: Sequence[int], machine: Machine) -> Plan:
     """The graph's last outputs are new contents for its inputs number `updates`.
 
     They are written after every check has passed, so a call that fails changes nothing.
     """
-    planner = _Planner(binding, Machine(target, threads))
+    planner = _Planner(binding, machine)
     timeline = planner.timeline
     inputs = [planner.fresh(x, timeline.new_slot()) for x in graph.inputs]
     returned = graph.outputs[: len(graph.outputs) - len(updates)]
@@ -168,19 +166,14 @@ class _Planner:
             assert nest is not None
             timeline.append(nests.launches(nest, timeline.machine), translation.label)
         elif 0 not in domain:
-            assert isinstance(product.op, Dot)
             timeline.origin = product.origin
             factors = [timeline.in_memory(regions[x]) for x in product.inputs]
-            launch = product_launch(
-                product.op,
-                factors,
-                regions[product],
-                nest,
-                timeline.machine,
-                self.tables,
-                timeline.copied,
-            )
-            timeline.append([launch], translation.label)
+            op, result = self._bound(product.op), regions[product]
+            if isinstance(op, Dot):
+                launches = product_launches(op, factors, result, nest, timeline, self.tables)
+            else:
+                launches = winograd_launches(op, factors, result, nest, timeline)
+            timeline.append(launches, translation.label)
         return results
 
     def _destination(self, output: Value, result: Region, domain: Ints) -> Region:
@@ -211,8 +204,8 @@ class _Planner:
         zero = Address(Buffer(0, slots.ABSOLUTE), 0)
         arguments: Any = {"slot": counter, "start": zero, "counter": slots.ABSOLUTE, "stride": 0}
         timeline.append([Launch(launcher.point, arguments, writes=stacks)], "loop")
-        outer_start, start = timeline.loop_start, len(timeline.launches)
-        timeline.loop_start = start
+        outer, start = timeline.loop, len(timeline.launches)
+        timeline.loop = loop = Loop(start, counter, list(fixed))
 
         def current(stack: Region) -> Region:
             """The slice of this step: a slot that is pointed at it anew each time round."""
@@ -235,9 +228,9 @@ class _Planner:
         }
         arguments["go_on"] = state[0].address if scan.stops else Address(_ALWAYS, 0)
         # Everything from outside is in use until the last step has ended.
-        outside = [*state, *sequences, *fixed, *stacks]
+        outside = [*state, *sequences, *loop.fixed, *stacks]
         timeline.append([Launch(launcher.repeat, arguments, reads=outside)], "loop")
-        timeline.loop_start = outer_start
+        timeline.loop = outer
         for region in state:
             region.buffer.has_parts = True
         return state + stacks

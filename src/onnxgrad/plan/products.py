@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from onnxgrad.dtypes import I64, Array
-from onnxgrad.kernels.loops import BOX_BYTES
-from onnxgrad.kernels.matmul import TILE_ROWS, MatMul, Packing, tile_vectors
+from onnxgrad.dtypes import F32, I64, Array
+from onnxgrad.kernels.block import TILE_ROWS, panel_width
+from onnxgrad.kernels.matmul import MatMul, Pack, Packing
 from onnxgrad.ops import Dot
 from onnxgrad.ops.views import Ints, permuted
 from onnxgrad.plan.axes import Axis, ceil_div, collapse, even_span, round_up
-from onnxgrad.plan.fitting import Loops, Machine, fit_loops
-from onnxgrad.plan.nests import Nest
+from onnxgrad.plan.blocking import Sizes, blocked
+from onnxgrad.plan.nests import Nest, in_parts
 from onnxgrad.plan.regions import Launch, Region
+from onnxgrad.plan.timeline import Timeline
 
-DEPTH_SPAN = 1024
-#: The elements of the result that an epilogue gets at a time.
-BAND = 12 << 10
-#: In the time of one register tile: packing a panel, and fetching a strip of the left operand.
-PACK_COST, FETCH_COST = 6, 0.02
-#: The share of a tile's time by which the last thread is expected to be late.
-STRAGGLER = 0.1
 #: A right operand up to this many bytes, or used by up to this many rows, is not worth packing.
 SMALL_BLOCK = 32 << 10
 FEW_ROWS = 2 * TILE_ROWS
+#: With fewer columns or less depth, rounding the operands takes longer than it saves.
+WORTH_PAIRING = 32
 A, B, C = range(3)
 
 
@@ -57,72 +53,138 @@ class Tables:
         return self.get(*[(axis.extent, axis.strides[operand]) for axis in axes])
 
 
-def product_launch(
+class _Roles(NamedTuple):
+    """Each axis has the strides of a, b and c, and then of the epilogue's operands."""
+
+    batch: list[Axis]
+    rows: list[Axis]
+    depth: list[Axis]
+    columns: Axis
+
+    @property
+    def sizes(self) -> Sizes:
+        batches, rows, depth = (math.prod(x.extent for x in axes) for axes in self[:3])
+        return Sizes(batches, rows, depth, self.columns.extent)
+
+    def left_run(self) -> tuple[Packing, int]:
+        """Which way a's elements are adjacent, and how many of them at a time."""
+        for packing, axes in ((Packing.TURN, self.depth), (Packing.COPY, self.rows)):
+            run = collapse(Axis(x.extent, x.strides[:1]) for x in axes)[-1:]
+            if run and run[0].strides == (1,):
+                return packing, run[0].extent
+        return Packing.NONE, 0
+
+
+def product_launches(
     dot: Dot,
     factors: Sequence[Region],
     result: Region,
     epilogue: Nest | None,
-    machine: Machine,
+    timeline: Timeline,
     tables: Tables,
-    row_major: Callable[[Region], Region],
-) -> Launch:
-    """`row_major` copies a region. Both factors are in memory."""
-    extents = dot.extents(factors[0].shape, factors[1].shape)
-    a, b = Factor(factors[0], dot.left), Factor(factors[1], dot.right)
+) -> list[Launch]:
+    """Both factors are in memory. What prepares them is appended to the `timeline`."""
+    machine, extents = timeline.machine, dot.extents(factors[0].shape, factors[1].shape)
+    a, b, c = Factor(factors[0], dot.left), Factor(factors[1], dot.right), Factor(result, dot.out)
     free = [x for x in dot.out if (x in a.labels) != (x in b.labels)]
     last = next((x for x in reversed(free) if extents[x] != 1), free[-1])
     if last in a.labels:
         a, b = b, a  # The result's last axis goes in the lanes.
+    is_fixed = timeline.is_fixed(b.region)
+    may_pair = machine.pairs and result.dtype == F32
+    if extents[last] > 1 and b.stride(last) != 1 and not _can_turn(dot, extents, a, b, may_pair):
+        b = _with_last(b, last, timeline)
+    roles = _roles(dot, extents, (a, b, c), epilogue, by_left=b.stride(last) == 1)
+    sizes, packing = roles.sizes, _packing(roles, result, timeline)
+    left, run = roles.left_run()
+    kernel = MatMul(
+        result.dtype,
+        may_pair
+        and min(sizes.depth, sizes.columns, 2 * run) >= WORTH_PAIRING
+        and (sizes.rows > FEW_ROWS or packing is Packing.TURN or is_fixed),
+    )
+    if packing is Packing.NONE and (kernel.paired or is_fixed):
+        packing = Packing.COPY
+    is_packed = packing is Packing.NONE or is_fixed
+    launch = blocked(kernel, sizes, left, is_packed, epilogue is None, machine)
+    arguments = launch.arguments
+    totalling: list[Launch] = []
+    if (parts := arguments["depth_tiles"]) != 1:
+        assert isinstance(parts, int) and result.is_row_major
+        result, totalling = in_parts(result, parts, machine)
+    arguments.update(a=a.region.address, b=b.region.address, c=result.address, packing=packing)
+    arguments.update((f"{x}.batch", tables.of(roles.batch, n)) for n, x in enumerate("abc"))
+    arguments.update((f"{x}.row", tables.of(roles.rows, n)) for n, x in ((A, "a"), (C, "c")))
+    arguments.update((f"{x}.depth", tables.of(roles.depth, n)) for n, x in enumerate("ab"))
+    arguments.update({"a.packing": left, "a.run": run, "c.part": c.region.size})
+    arguments["b.column"] = roles.columns.strides[B]
+    launch.reads, launch.writes = [a.region, b.region], [result]
+    if packing is Packing.NONE:
+        arguments["b.step"] = roles.depth[0].strides[B]
+        arguments["b.panel"] = panel_width(machine.target, result.dtype)
+    elif is_fixed:
+        _pack_once(launch, kernel, sizes, timeline, tables)
+    if epilogue is not None:
+        *rows, lane = [
+            Axis(x.extent, x.strides[3:]) for x in (*roles.batch, *roles.rows, roles.columns)
+        ]
+        epilogue.follow(launch, rows, lane, machine.target)
+    return [launch, *totalling]
+
+
+def _summed(dot: Dot, extents: dict[int, int], order: Factor) -> list[int]:
     summed = [label for label in dot.summed if extents[label] != 1]
-    summed.sort(key=lambda label: -abs(b.stride(label)))
-    along_depth = collapse(Axis(extents[x], (b.stride(x),)) for x in summed)
-    if b.stride(last) != 1 and extents[last] > 1 and [x.strides for x in along_depth] != [(1,)]:
-        b = _with_last(b, last, row_major)
-    c = Factor(result, dot.out)
+    return sorted(summed, key=lambda label: -abs(order.stride(label)))
+
+
+def _can_turn(dot: Dot, extents: dict[int, int], a: Factor, b: Factor, may_pair: bool) -> bool:
+    """Whether b's whole depth is adjacent in memory: for pairs, in the order of a's."""
+    along = collapse(Axis(extents[x], (b.stride(x),)) for x in _summed(dot, extents, b))
+    in_order = not may_pair or _summed(dot, extents, a) == _summed(dot, extents, b)
+    return in_order and [x.strides for x in along] == [(1,)]
+
+
+def _roles(
+    dot: Dot,
+    extents: dict[int, int],
+    operands: Sequence[Factor],
+    epilogue: Nest | None,
+    by_left: bool,
+) -> _Roles:
+    a, b, _ = operands
     following = dict(zip(dot.out, epilogue.geometry().axes(), strict=True)) if epilogue else {}
 
     def axes(labels: Sequence[int]) -> list[Axis]:
         return collapse(
             Axis(
                 extents[x],
-                (
-                    a.stride(x),
-                    b.stride(x),
-                    c.stride(x),
-                    *(following[x].strides if x in following else ()),
-                ),
+                tuple([operand.stride(x) for operand in operands])
+                + (following[x].strides if x in following else ()),
             )
             for x in labels
         )
 
-    batch, rows = (
-        axes([x for x in dot.out if x not in free]),
-        axes([x for x in free if x not in b.labels]),
-    )
-    others = axes([x for x in free if x in b.labels])
+    batch = axes([x for x in dot.out if x in a.labels and x in b.labels])
+    rows = axes([x for x in dot.out if x not in b.labels])
+    others = axes([x for x in dot.out if x not in a.labels])
     unit = Axis(1, (0, 1, 1, *[0] * (len(epilogue.operands) if epilogue else 0)))
     # At some sizes a symbolic last axis has extent 1, and what is left is no row of the result.
     columns = others.pop() if others and others[-1].strides[C] == 1 else unit
-    batch += others
-    if columns.strides[B] == 1:
-        summed.sort(key=lambda label: -abs(a.stride(label)))
-    depth = axes(summed)
-    launch = _blocked(result, batch, rows, depth, columns, machine)
-    launch.arguments.update(a=a.region.address, b=b.region.address, c=result.address)
-    launch.arguments.update((f"{x}.batch", tables.of(batch, n)) for n, x in enumerate("abc"))
-    launch.arguments.update((f"{x}.row", tables.of(rows, n)) for n, x in ((A, "a"), (C, "c")))
-    launch.arguments.update((f"{x}.depth", tables.of(depth, n)) for n, x in enumerate("ab"))
-    launch.reads, launch.writes = [a.region, b.region], [result]
-    if epilogue is not None:
-        *outer, lane = [Axis(x.extent, x.strides[3:]) for x in (*batch, *rows, columns)]
-        loops = Loops(tuple(collapse(outer)), (), lane)
-        _attach(
-            launch, epilogue.launch(fit_loops(epilogue.geometry(), loops, machine.target, True))
-        )
-    return launch
+    return _Roles(batch + others, rows, axes(_summed(dot, extents, a if by_left else b)), columns)
 
 
-def _with_last(factor: Factor, last: int, row_major: Callable[[Region], Region]) -> Factor:
+def _packing(roles: _Roles, result: Region, timeline: Timeline) -> Packing:
+    if roles.columns.strides[B] != 1:
+        return Packing.TURN
+    sizes, target = roles.sizes, timeline.machine.target
+    if len(roles.depth) != 1 or sizes.columns % target.lanes(result.dtype):
+        return Packing.COPY
+    is_panel = 0 < roles.depth[0].strides[B] <= panel_width(target, result.dtype)
+    in_cache = sizes.depth * sizes.columns * result.dtype.itemsize <= SMALL_BLOCK
+    return Packing.NONE if is_panel or in_cache or sizes.rows <= FEW_ROWS else Packing.COPY
+
+
+def _with_last(factor: Factor, last: int, timeline: Timeline) -> Factor:
     """A copy in which the axis `last` is adjacent in memory, and the others keep their order."""
     region = factor.region
     order = sorted(
@@ -132,86 +194,30 @@ def _with_last(factor: Factor, last: int, row_major: Callable[[Region], Region])
     moved = region._replace(
         shape=permuted(region.shape, order), strides=permuted(region.strides, order)
     )
-    return Factor(row_major(moved), permuted(factor.labels, order))
+    copy = functools.partial(timeline.copied, moved)
+    labels = permuted(factor.labels, order)
+    return Factor(timeline.once(copy) if timeline.is_fixed(region) else copy(), labels)
 
 
-def _attach(launch: Launch, epilogue: Launch) -> None:
-    result = launch.writes[0].source
-    busy = [result, *(region.source for region in launch.reads)]
-    launch.overwrites = [
-        (new, old) for new, old in epilogue.overwrites if new is not result and old not in busy
-    ]
-    launch.reads += [region for region in epilogue.reads if region.source is not result]
-    launch.writes += [region for region in epilogue.writes if region.source is not result]
-    launch.flops += epilogue.flops
-    launch.epilogue = epilogue
+def _pack_once(
+    launch: Launch, kernel: MatMul, sizes: Sizes, timeline: Timeline, tables: Tables
+) -> None:
+    """Make `launch` read panels that are packed in the first step of its loop."""
+    target = timeline.machine.target
+    lanes, width = target.lanes(kernel.dtype), panel_width(target, kernel.dtype)
+    depth = round_up(ceil_div(sizes.depth, 1 + kernel.paired), lanes)
+    panels = Region.fresh(kernel.dtype, (sizes.batches, round_up(sizes.columns, width), depth))
+    one = panels.size // sizes.batches
+    launch.arguments["b.panel"] = depth * width
+    pack = Launch(Pack(kernel), {**launch.arguments}, reads=[launch.reads[B]], writes=[panels])
+    pack.arguments.update({"panels": panels.address, "panels.batch": one, "depth": sizes.depth})
+    pack.cut("batch", sizes.batches, 1)
+    pack.cut("column", sizes.columns, even_span(sizes.columns, timeline.machine.threads, width))
 
+    def make() -> Region:
+        timeline.append([pack], "pack")
+        return panels
 
-def _blocked(
-    result: Region,
-    batch: list[Axis],
-    rows: list[Axis],
-    depth: list[Axis],
-    columns: Axis,
-    machine: Machine,
-) -> Launch:
-    target, itemsize = machine.target, result.dtype.itemsize
-    batches, height, length = (math.prod(x.extent for x in axes) for axes in (batch, rows, depth))
-    lanes = target.lanes(result.dtype)
-    width = lanes * tile_vectors(target)
-    # The only choice here that the order of the sums depends on. Threads play no part in it.
-    depth_span = even_span(length, ceil_div(length, DEPTH_SPAN))
-    packing = Packing.COPY if columns.strides[B] == 1 else Packing.TRANSPOSE
-    in_cache = length * columns.extent * itemsize <= SMALL_BLOCK
-    if packing is Packing.COPY and len(depth) == 1 and columns.extent % lanes == 0:
-        packing = Packing.NONE if in_cache or height <= FEW_ROWS else packing
-
-    vectors = ceil_div(columns.extent, lanes)
-    wanted = machine.tiles_for(batches * (height + TILE_ROWS) * length * vectors)
-    batch_span = even_span(batches, wanted)
-    wanted = ceil_div(wanted, ceil_div(batches, batch_span))
-    column_tiles, row_tiles = _grid(
-        ceil_div(columns.extent, width),
-        ceil_div(height, TILE_ROWS),
-        max(target.cache_bytes // (depth_span * width * itemsize), 1),
-        wanted,
-        machine.threads,
-    )
-    spans = {
-        "batch": (batches, batch_span),
-        "row": (height, even_span(height, row_tiles, TILE_ROWS)),
-        "column": (columns.extent, even_span(columns.extent, column_tiles, width)),
-    }
-    launch = Launch(MatMul(result.dtype), {"depth_count": length, "depth_span": depth_span})
-    for axis, (count, span) in spans.items():
-        tiles = ceil_div(count, span)
-        launch.arguments.update(
-            {f"{axis}_count": count, f"{axis}_span": span, f"{axis}_tiles": tiles}
-        )
-        launch.tiles *= tiles
-    step = depth[0].strides[B] if depth else 0
-    launch.arguments.update({"packing": packing, "b.column": columns.strides[B], "b.step": step})
-    band = round_up(ceil_div(BAND, spans["column"][1]), TILE_ROWS)
-    launch.arguments.update(band=band, epilogue=0, epilogue_arguments=0)
-    launch.scratch = BOX_BYTES + round_up(depth_span, lanes) * spans["column"][1] * itemsize
-    launch.flops = 2 * batches * height * length * columns.extent
-    return launch
-
-
-@functools.lru_cache(4096)
-def _grid(panels: int, strips: int, most_panels: int, wanted: int, threads: int) -> tuple[int, int]:
-    """The tiles across and down with which the last thread finishes soonest."""
-
-    def time(across: int, down: int) -> float:
-        width, height = ceil_div(panels, across), ceil_div(strips, down)
-        tiles = ceil_div(panels, width) * ceil_div(strips, height)
-        one = width * height + PACK_COST * width + FETCH_COST * height
-        return one * (ceil_div(tiles, min(threads, wanted)) + STRAGGLER * (wanted > 1))
-
-    fewest = ceil_div(panels, most_panels)
-    grids = [
-        (across, down)
-        for across in range(fewest, min(panels, fewest + wanted - 1) + 1)
-        for down in range(1, min(strips, ceil_div(wanted, across)) + 1)
-    ]
-    return min(grids, key=lambda grid: time(*grid))
+    launch.reads[B] = timeline.once(make)
+    launch.arguments.update(b=panels.address, packing=Packing.NONE)
+    launch.arguments["b.batch"] = tables.get((sizes.batches, one))

@@ -10,7 +10,7 @@ from onnxgrad.ir import Graph, Value
 from onnxgrad.kernels.program import Apply, Combine, Program, Read, Step, Store
 from onnxgrad.ops import (
     Broadcast,
-    Dot,
+    Contraction,
     Elementwise,
     Fold,
     Gather,
@@ -62,7 +62,7 @@ class _Translator:
         self.checks: dict[int, Value] = {}
 
     def translate(self, body: Graph) -> Translation:
-        product = next((value for value in body.nodes if isinstance(value.op, Dot)), None)
+        product = next((value for value in body.nodes if isinstance(value.op, Contraction)), None)
         for value in body.nodes:
             self._add(value)
         stored = [y for y in body.outputs if y is not product]

@@ -6,10 +6,11 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from onnxgrad.codegen.compiler import Definition
+from onnxgrad.codegen import Definition
 from onnxgrad.dtypes import Array, DType
 from onnxgrad.ops import Require
 from onnxgrad.ops.views import Ints, is_row_major, row_major
+from onnxgrad.plan.axes import ceil_div
 
 
 @dataclass(eq=False)
@@ -132,6 +133,14 @@ class Launch:
     origin: str = ""
     flops: int = 0
     may_fail: bool = False  #: Otherwise than by a check.
+
+    def cut(self, axis: str, count: int, span: int) -> None:
+        """Give the tiles one more axis, as `tile_ranges` reads it."""
+        tiles = max(ceil_div(count, span), 1)
+        self.arguments.update(
+            {f"{axis}_count": count, f"{axis}_span": span, f"{axis}_tiles": tiles}
+        )
+        self.tiles *= tiles
 
     @property
     def checks(self) -> bool:

@@ -32,7 +32,7 @@ class Plan:
         outputs: list[Region],
         constants: list[Any],
     ) -> None:
-        self.target, self.threads = timeline.machine
+        self.target, self.threads, _ = timeline.machine
         self.steps, self.slots = timeline.launches, timeline.slots
         self.inputs, self.outputs, self._constants = inputs, outputs, constants
         arena.overwrite_in_place(self.steps)
@@ -63,7 +63,7 @@ class Plan:
         def pack(launch: Launch) -> int:
             kernel, start = compile_kernel(launch.definition, self.target), len(words)
             for name in kernel.positions:
-                argument = launch.arguments[name]
+                argument = 0 if name.startswith("epilogue") else launch.arguments[name]
                 if isinstance(argument, Address):
                     words.extend(locate(argument))
                 elif isinstance(argument, Check):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from onnxgrad.kernels import slots
+from onnxgrad.kernels import launcher, slots
 from onnxgrad.ops import Pad, View
 from onnxgrad.ops.base import replaced
 from onnxgrad.ops.views import Ints
@@ -16,13 +17,19 @@ from onnxgrad.plan.nests import Nest
 from onnxgrad.plan.regions import Buffer, Launch, Region
 
 
+class Loop(NamedTuple):
+    start: int  #: The first launch of its body.
+    counter: int  #: The slot that counts its steps.
+    fixed: list[Region]  #: What is the same at every step.
+
+
 class Timeline:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.launches: list[Launch] = []
         self.slots = slots.FIRST_FREE
         self.origin = ""  #: Of the launches that come next.
-        self.loop_start = 0  #: Where the innermost loop's body begins.
+        self.loop = Loop(0, slots.ABSOLUTE, [])  #: The innermost.
         self._last_check = -1
 
     def new_slot(self) -> int:
@@ -38,6 +45,19 @@ class Timeline:
             launch.label, launch.origin = label, self.origin
             self._last_check = now if launch.checks else self._last_check
             self.launches.append(launch)
+
+    def is_fixed(self, region: Region) -> bool:
+        return any(region.source is x.source for x in self.loop.fixed)
+
+    def once(self, make: Callable[[], Region]) -> Region:
+        """Run what `make` appends in the loop's first step alone, and keep its result."""
+        skip = Launch(launcher.skip, {"counter": self.loop.counter})
+        self.append([skip], "loop")
+        start, region = len(self.launches), make()
+        skip.arguments["entries"] = len(self.launches) - start
+        region.buffer.touch(self.loop.start, start)
+        self.loop.fixed.append(region)
+        return region
 
     def copy(self, source: Region, destination: Region, label: str = "copy") -> None:
         nest = Nest(nests.copy_program(source.dtype), [source, destination], source.shape)
@@ -97,7 +117,7 @@ class Timeline:
         """Whether the launches that made `region` could as well have written it elsewhere."""
         if not region.is_whole or not region.buffer.is_free or region.buffer.first is None:
             return False
-        return region.buffer.first >= self.loop_start
+        return region.buffer.first >= self.loop.start
 
     def deliver(self, source: Region, destination: Region) -> None:
         """Get `source` into memory that is for it alone: with no copy, if it can be made there."""

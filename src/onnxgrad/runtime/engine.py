@@ -12,10 +12,12 @@ from typing import Self
 import numpy as np
 
 from onnxgrad.codegen import select_target
+from onnxgrad.codegen.target import multiplies_pairs
 from onnxgrad.dtypes import U8, Array, DType
 from onnxgrad.errors import ArgumentError, MemoryLimitError
 from onnxgrad.memory import Recycler, address_of, aligned_zeros
 from onnxgrad.passes.pipeline import optional_passes
+from onnxgrad.plan.fitting import Machine
 from onnxgrad.runtime.workers import default_threads
 
 #: Smaller results come straight from NumPy.
@@ -26,7 +28,8 @@ class Engine:
     """Lazy tensors that are read inside `with Engine(...):` are computed on it.
 
     `disable` names passes to switch off. With `debug`, a NaN in a result raises an error that names
-    the first op to have made one.
+    the first op to have made one. With a `precision` of "bfloat16", float32 products round their
+    factors to that type wherever the processor then multiplies faster.
     """
 
     def __init__(
@@ -35,11 +38,17 @@ class Engine:
         target: str | None = None,
         disable: Iterable[str] = (),
         debug: bool = False,
+        precision: str = "float32",
     ) -> None:
+        if precision not in ("float32", "bfloat16"):
+            raise ArgumentError(f"precision is 'float32' or 'bfloat16', not {precision!r}")
         if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
             raise ArgumentError(f"threads is a positive integer or None, not {threads!r}")
         self.threads = default_threads() if threads is None else int(threads)
         self.target = select_target(target)
+        self.precision = precision
+        pairs = precision == "bfloat16" and multiplies_pairs(self.target)
+        self.machine = Machine(self.target, self.threads, pairs)
         self.debug = debug
         self.disabled = optional_passes(disable) | ({"fuse"} if debug else set())
         self._recycler = Recycler()

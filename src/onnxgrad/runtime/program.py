@@ -69,7 +69,7 @@ class Program:
             return static.plan(shapes, engine, memory_limit)
 
         def plan_of(graph: Graph) -> Plan:
-            return make_plan(graph, binding, self._updates, engine.target, engine.threads)
+            return make_plan(graph, binding, self._updates, engine.machine)
 
         plan = plan_of(fused)
         if max([plan.peak_bytes, *(y.buffer.size for y in plan.outputs)]) > _ADDRESSABLE:

@@ -12,8 +12,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from onnxgrad.codegen import compile_kernel, host_targets
-from onnxgrad.codegen.compiler import Definition
+from onnxgrad.codegen import Definition, compile_kernel, host_targets
 from onnxgrad.dtypes import I64
 from onnxgrad.kernels import launcher
 from onnxgrad.memory import aligned_zeros
