@@ -51,3 +51,7 @@ class MemoryLimitError(Error, MemoryError):
 
 class FileError(Error, OSError):
     """A file cannot be read or written."""
+
+
+class CheckpointError(Error, ValueError):
+    """A checkpoint is damaged, or belongs to another model or run."""

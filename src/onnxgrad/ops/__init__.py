@@ -57,6 +57,14 @@ from onnxgrad.ops.base import (
     canonical_axis,
     replaced,
 )
+from onnxgrad.ops.class_losses import (
+    binary_cross_entropy,
+    class_axis,
+    cross_entropy,
+    kl_divergence,
+    next_token_loss,
+    nll,
+)
 from onnxgrad.ops.context import training
 from onnxgrad.ops.control import Bundle, Call, Scan
 from onnxgrad.ops.convolution import Conv, average_pool, conv, max_pool, sum_pool
@@ -68,6 +76,7 @@ from onnxgrad.ops.dropouts import (
     dropout_batch,
     dropout_dim,
 )
+from onnxgrad.ops.embedding_losses import contrastive_loss, cosine_loss
 from onnxgrad.ops.indexing import (
     Gather,
     Scatter,
@@ -118,7 +127,7 @@ from onnxgrad.ops.logic import (
     where,
     with_gradient_of,
 )
-from onnxgrad.ops.losses import class_axis, cross_entropy, mse
+from onnxgrad.ops.losses import huber, l1, mse
 from onnxgrad.ops.normalization import (
     Softmax,
     Standardize,

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxgrad.dtypes import U64, Array
 from onnxgrad.errors import ArgumentError
-from onnxgrad.ir import Extent, Input, TensorType, Value
+from onnxgrad.ir import Input, TensorType, Value
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import constant
 from onnxgrad.ops.random import fold_in
@@ -64,9 +64,6 @@ class Trace:
     entropy: KeyStream = field(default_factory=lambda: KeyStream(Tensor(Input(KEY)())))
     reads: dict[Parameter, Value] = field(default_factory=dict)
     writes: dict[Parameter, Value] = field(default_factory=dict)
-
-    #: How many targets each loss has averaged over.
-    targets: list[Extent] = field(default_factory=list)
 
     def owns(self, value: Value) -> bool:
         """Whether `value` is one of its inputs, rather than one of a trace inside it."""

@@ -1,70 +1,223 @@
-"""What all optimizers share: a step count, a learning rate, and state for each parameter."""
+"""What all optimizers share: a step count, learning rates, and state for each parameter."""
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable, Mapping
-from numbers import Real
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from onnxgrad.dtypes import F64, I64
+from onnxgrad.dtypes import F64, I64, Array
 from onnxgrad.errors import ArgumentError
+from onnxgrad.names import as_names, matching, near
 from onnxgrad.ops import Parameter, Tensor
+from onnxgrad.optim.schedules import Schedule
+from onnxgrad.optim.sparse import Part, RowGradient, Rows, Touched
+from onnxgrad.ranges import check_range
 
 #: A number, or a function of the number of steps taken so far.
 Rate: TypeAlias = float | Callable[[int], float]
+#: What a rule updates, and what it keeps its state in.
+Slot: TypeAlias = Parameter | Part
+Gradients: TypeAlias = Mapping[Parameter, Tensor | RowGradient]
 
 
-def check_range(name: str, value: object, below: float = math.inf) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) < below:
-        limit = "" if below == math.inf else f" and below {below}"
-        raise ArgumentError(f"{name} must be a number, at least 0{limit}, not {value!r}")
-    return float(value)
+def zeros_for(parameter: Parameter, name: str) -> Parameter:
+    zeros = np.broadcast_to(np.zeros((), parameter.dtype), parameter.storage.shape)
+    return Parameter(zeros, f"{parameter.name}/{name}")
 
 
+@dataclass(eq=False)
 class Optimizer:
-    """A subclass writes `update`. `lr` may be changed between steps, with no new compilation."""
+    """A subclass writes `update`. `lr` may be changed between steps, with no new compilation.
 
-    def __init__(self, lr: Rate) -> None:
-        self.lr = lr
-        self._rate = Parameter(np.zeros((), F64), "learning rate")
+    `groups` gives other settings to the parameters that a glob matches; a later glob overrides an
+    earlier one. `lr_scale` multiplies the learning rate. With `sparse`, a row whose gradient is
+    zero keeps its weights and its state.
+    """
+
+    lr: Rate
+    _: KW_ONLY
+    lr_scale: float = 1
+    sparse: bool = False
+    groups: Mapping[str | tuple[str, ...], Mapping[str, Any]] | None = None
+
+    #: Whether each element's update depends on that element alone.
+    is_elementwise: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
         self._steps = Parameter(np.zeros((), I64), "steps")
         self._state: dict[tuple[Parameter, str], Parameter] = {}
         self._counts: dict[Parameter, Parameter] = {}
-        self._last_rate: object = None
-        self.refresh()
+        self._rates = {None: Parameter(np.zeros((), F64), "learning rate")} | {
+            patterns: Parameter(np.zeros((), F64), "learning rate")
+            for patterns, settings in self._groups().items()
+            if "lr" in settings
+        }
+        self._span: tuple[int, int | None] = 0, None
+        self._restorations = 0
+        self.check()
+        for settings in self._groups().values():
+            self._with(settings)
+
+    def check(self) -> None:
+        """Refuse settings that make no sense."""
+        if not callable(self.lr):
+            check_range("the learning rate", self.lr)
+        check_range("lr_scale", self.lr_scale)
+        if not isinstance(self.sparse, bool):
+            raise ArgumentError(
+                f"sparse is True or False, not {self.sparse!r}; to name tables, "
+                'write groups={"*embed*": {"sparse": True}}'
+            )
+
+    def update(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+        """The new weight. `rate` and `step`, which counts from 1, are float64 scalars."""
+        raise NotImplementedError
+
+    def state(self, weight: Slot, name: str) -> Slot:
+        """A tensor of the weight's type that is kept from step to step. It starts at zero."""
+        if isinstance(weight, Part):
+            return weight.of(self._kept(weight.whole, name))
+        return self._kept(weight, name)
+
+    def _kept(self, parameter: Parameter, name: str) -> Parameter:
+        if (parameter, name) not in self._state:
+            self._state[parameter, name] = zeros_for(parameter, name)
+        return self._state[parameter, name]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if not name.startswith("_")}
+
+    def _groups(self) -> Mapping[Any, Mapping[str, Any]]:
+        groups = self.groups or {}
+        if not isinstance(groups, Mapping) or not all(
+            isinstance(settings, Mapping) for settings in groups.values()
+        ):
+            raise ArgumentError(
+                f'groups maps globs to settings, as in {{"*bias": {{"weight_decay": 0}}}}, '
+                f"not {groups!r}"
+            )
+        return groups
+
+    def _with(self, settings: Mapping[str, Any]) -> Self:
+        """The same optimizer, state included, with some other settings."""
+        known = [name for name in self.settings if name != "groups"]
+        for name in settings:
+            if name not in known:
+                raise ArgumentError(
+                    f"{type(self).__name__} has no setting {name!r}; {near(name, known)}"
+                )
+        variant = copy.copy(self)
+        vars(variant).update(settings)
+        variant.check()
+        return variant
+
+    def rules(self, named: Mapping[str, Parameter]) -> dict[Parameter, tuple[Self, Parameter]]:
+        """For each parameter, which may have several names: its settings, and its rate."""
+        settings: dict[Parameter, dict[str, Any]] = {x: {} for x in named.values()}
+        rates = dict.fromkeys(settings, self._rates[None])
+        for patterns, changes in self._groups().items():
+            for name in matching(as_names(patterns), {name: name for name in named}):
+                settings[named[name]].update(changes)
+                rates[named[name]] = self._rates.get(patterns, rates[named[name]])
+        return {x: (self._with(own) if own else self, rates[x]) for x, own in settings.items()}
 
     @property
     def steps(self) -> int:
-        return int(self._steps.storage)
+        count: int = self._steps.storage.item()
+        return count
 
-    def refresh(self) -> None:
-        """Put the next step's learning rate where the compiled step reads it."""
-        rate = self.lr(self.steps) if callable(self.lr) else self.lr
-        if rate is not self._last_rate:
-            self._rate.storage[()] = check_range("the learning rate", rate)
-            self._last_rate = rate
+    @property
+    def last_rates(self) -> list[float]:
+        """The last step's `lr`, then that of each group that has its own."""
+        return [float(slot.storage) for slot in self._rates.values()]
 
-    def state(self, parameter: Parameter, name: str) -> Parameter:
-        """A tensor of the parameter's type that is kept from step to step. It starts at zero."""
-        if (parameter, name) not in self._state:
-            zeros = np.broadcast_to(np.zeros((), parameter.dtype), parameter.storage.shape)
-            self._state[parameter, name] = Parameter(zeros, f"{parameter.name}/{name}")
-        return self._state[parameter, name]
+    @property
+    def lacks_steps(self) -> bool:
+        """Whether a schedule leaves its length to `spread`."""
+        rates = [self.lr, *(settings.get("lr") for settings in self._groups().values())]
+        return any(isinstance(rate, Schedule) and rate.lacks_steps for rate in rates)
 
-    def apply(self, gradients: Mapping[Parameter, Tensor]) -> None:
-        """Take one step, as part of the function that is being traced."""
+    def spread(self, first: int, steps: int | None) -> None:
+        """Schedules that have no length begin at the step `first`, and last for `steps`."""
+        self._span = first, steps
+
+    def refresh(self, step: int | None = None) -> None:
+        """Put a step's learning rates, by default the next one's, where a compiled step reads."""
+        for patterns, slot in self._rates.items():
+            rate = self.lr if patterns is None else self._groups()[patterns]["lr"]
+            if callable(rate):
+                step = self._steps.storage.item() if step is None else step
+                if isinstance(rate, Schedule) and rate.lacks_steps:
+                    rate = rate(step - self._span[0], self._span[1])
+                else:
+                    rate = rate(step)
+            if type(rate) is not float or not 0 <= rate < math.inf:
+                rate = check_range("the learning rate", rate)
+            slot.storage[()] = rate
+
+    def apply(self, gradients: Gradients, named: Mapping[str, Parameter]) -> list[Rows]:
+        """Take one step, as part of the function that is being traced.
+
+        Gives the new rows of the tables that had a `RowGradient`, for the caller to store.
+        """
         self._steps.assign(self._steps + 1)
         # Parameters that are first trained together share a count, which starts from there.
         count = Parameter(np.zeros((), F64), "steps")
         counts = {x: self._counts.setdefault(x, count) for x in gradients}
         for shared in dict.fromkeys(counts.values()):
             shared.assign(shared + 1)
+        rules, rows = self.rules(named), []
         for parameter, gradient in gradients.items():
-            parameter.assign(self.update(parameter, gradient, self._rate, counts[parameter]))
+            rule, rate = rules[parameter]
+            weight: Slot = parameter
+            if isinstance(gradient, RowGradient):
+                weight, gradient = Rows.reached_by(parameter, gradient), gradient.of_each()
+            elif rule.sparse:
+                weight = Touched.reached_by(parameter, gradient)
+            scaled = rate if rule.lr_scale == 1 else rate * rule.lr_scale
+            weight.assign(rule.update(weight, gradient, scaled, counts[parameter]))
+            rows += weight.family if isinstance(weight, Rows) else []
+        return rows
 
-    def update(self, weight: Parameter, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
-        """The new weight. `rate` and `step`, which counts from 1, are float64 scalars."""
-        raise NotImplementedError
+    def snapshot(self, parameters: Iterable[Parameter]) -> Snapshot:
+        """The state of those among `parameters` that have any. It is not copied."""
+        found: Snapshot = {
+            x: (int(self._counts[x].storage), {}) for x in parameters if x in self._counts
+        }
+        for (x, name), kept in self._state.items():
+            if x in found:
+                found[x][1][name] = kept.storage
+        return found
+
+    @property
+    def restorations(self) -> int:
+        """When this changes, compiled steps are bound to state that has been replaced."""
+        return self._restorations
+
+    def restore_steps(self, steps: int) -> None:
+        self._steps.storage[()] = steps
+
+    def restore(self, parameters: Iterable[Parameter], snapshot: Snapshot) -> None:
+        """Replace the state of `parameters`. Those that `snapshot` lacks start afresh."""
+        self._restorations += 1
+        chosen, shared = set(parameters), {}
+        for key in [key for key in self._state if key[0] in chosen]:
+            del self._state[key]
+        for x in chosen:
+            self._counts.pop(x, None)
+        for x, (count, arrays) in snapshot.items():
+            if count not in shared:
+                shared[count] = Parameter(np.array(count, F64), "steps")
+            self._counts[x] = shared[count]
+            for name, array in arrays.items():
+                self._state[x, name] = Parameter(array, f"{x.name}/{name}")
+
+
+#: For each parameter, how often it has been updated, and its state by name.
+Snapshot: TypeAlias = dict[Parameter, tuple[int, dict[str, Array]]]

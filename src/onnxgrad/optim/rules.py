@@ -2,32 +2,60 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from onnxgrad import ops
 from onnxgrad.errors import ArgumentError
-from onnxgrad.ops import Parameter, Tensor
-from onnxgrad.optim.base import Optimizer, Rate, check_range
+from onnxgrad.ops import Tensor
+from onnxgrad.optim.base import Optimizer, Rate, Slot
+from onnxgrad.ranges import check_range
+
+#: The settings that are shares of something. Other numbers need only be at least 0.
+_SHARES = {"alpha", "rho"}
+_NUMBERS = {"momentum", "dampening", "eps", "lr_decay", "initial_accumulator_value", "weight_decay"}
 
 
-class SGD(Optimizer):
-    def __init__(
-        self,
-        lr: Rate = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-    ) -> None:
-        super().__init__(lr)
-        self.momentum = check_range("momentum", momentum)
-        self.dampening = check_range("dampening", dampening)
-        self.weight_decay = check_range("weight_decay", weight_decay)
-        self.nesterov = nesterov
-        if nesterov and (dampening or not momentum):
+class _Rule(Optimizer):
+    weight_decay: float
+
+    def check(self) -> None:
+        super().check()
+        for name, value in self.settings.items():
+            if name in _NUMBERS:
+                check_range(name, value)
+            elif name in _SHARES:
+                check_range(name, value, most=1)
+            elif name == "betas":
+                if not isinstance(value, tuple | list) or len(value) != 2:
+                    raise ArgumentError(f"betas is a pair of numbers, not {value!r}")
+                for place, beta in enumerate(value):
+                    check_range(f"betas[{place}]", beta, 1)
+
+    def _decayed(self, weight: Slot, gradient: Tensor) -> Tensor:
+        return gradient + self.weight_decay * weight if self.weight_decay else gradient
+
+    def _average(self, weight: Slot, name: str, x: Tensor, kept: float) -> Tensor:
+        """A running average of `x`, brought up to date."""
+        average = self.state(weight, name)
+        average.assign(average * kept + x * (1 - kept))
+        return average
+
+
+@dataclass(eq=False)
+class SGD(_Rule):
+    lr: Rate = 1e-3
+    momentum: float = 0
+    dampening: float = 0
+    weight_decay: float = 0
+    nesterov: bool = False
+
+    def check(self) -> None:
+        super().check()
+        if self.nesterov and (self.dampening or not self.momentum):
             raise ArgumentError("Nesterov's method needs a momentum, and no dampening")
 
-    def update(self, weight: Parameter, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
-        if self.weight_decay:
-            gradient += self.weight_decay * weight
+    def update(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+        gradient = self._decayed(weight, gradient)
         if self.momentum:
             velocity = self.state(weight, "momentum")
             share = ops.where(step == 1, ops.ones_like(step), 1 - self.dampening)
@@ -36,48 +64,130 @@ class SGD(Optimizer):
         return weight - rate.astype(weight.dtype) * gradient
 
 
-class Adam(Optimizer):
-    def __init__(
-        self,
-        lr: Rate = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-    ) -> None:
-        super().__init__(lr)
-        if not isinstance(betas, tuple | list) or len(betas) != 2:
-            raise ArgumentError(f"betas is a pair of numbers, not {betas!r}")
-        self.betas = check_range("betas[0]", betas[0], 1), check_range("betas[1]", betas[1], 1)
-        self.eps = check_range("eps", eps)
-        self.weight_decay = check_range("weight_decay", weight_decay)
+@dataclass(eq=False)
+class Adam(_Rule):
+    lr: Rate = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    amsgrad: bool = False
 
-    def update(self, weight: Parameter, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
-        if self.weight_decay:
-            gradient += self.weight_decay * weight
-        return weight - self._descent(weight, gradient, rate, step)
+    def update(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+        return weight - self._descent(weight, self._decayed(weight, gradient), rate, step)
 
-    def _descent(self, weight: Parameter, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+    def _descent(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
         first, second = self.betas
-        mean, square = self.state(weight, "mean"), self.state(weight, "square")
         size = (rate / (1 - first**step)).astype(weight.dtype)
         correction = (1 / ops.sqrt(1 - second**step)).astype(weight.dtype)
-        mean.assign(mean + (gradient - mean) * (1 - first))
-        square.assign(square * second + gradient * gradient * (1 - second))
+        mean = self._average(weight, "mean", gradient, first)
+        square = self._average(weight, "square", gradient * gradient, second)
+        if self.amsgrad:
+            greatest = self.state(weight, "greatest_square")
+            greatest.assign(ops.maximum(greatest, square))
+            square = greatest
         return size * mean / (ops.sqrt(square) * correction + self.eps)
 
 
+@dataclass(eq=False)
 class AdamW(Adam):
     """Adam with the weight decay kept apart from the gradient."""
 
-    def __init__(
-        self,
-        lr: Rate = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-    ) -> None:
-        super().__init__(lr, betas, eps, weight_decay)
+    weight_decay: float = 1e-2
 
-    def update(self, weight: Parameter, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+    def update(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
         kept = (1 - rate * self.weight_decay).astype(weight.dtype)
         return weight * kept - self._descent(weight, gradient, rate, step)
+
+
+@dataclass(eq=False)
+class AMSGrad(Adam):
+    """Adam that divides by the greatest mean square so far."""
+
+    amsgrad: bool = True
+
+
+@dataclass(eq=False)
+class LAMB(Adam):
+    """Adam's direction plus the decay, scaled to the norm of each weight (You et al., 2020)."""
+
+    eps: float = 1e-6
+
+    is_elementwise = False
+
+    def update(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+        direction = self._decayed(
+            weight, self._descent(weight, gradient, ops.ones_like(rate), step)
+        )
+        size, length = (ops.sqrt((x * x).sum()) for x in (weight, direction))
+        trust = ops.where((size > 0) & (length > 0), size / length, 1)
+        return weight - rate.astype(weight.dtype) * trust * direction
+
+
+@dataclass(eq=False)
+class Adamax(_Rule):
+    lr: Rate = 2e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+
+    def update(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+        (first, second), gradient = self.betas, self._decayed(weight, gradient)
+        size = (rate / (1 - first**step)).astype(weight.dtype)
+        mean, peak = self._average(weight, "mean", gradient, first), self.state(weight, "peak")
+        peak.assign(ops.maximum(peak * second, abs(gradient) + self.eps))
+        return weight - size * mean / peak
+
+
+@dataclass(eq=False)
+class Adagrad(_Rule):
+    lr: Rate = 1e-2
+    lr_decay: float = 0
+    weight_decay: float = 0
+    initial_accumulator_value: float = 0
+    eps: float = 1e-10
+
+    def update(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+        gradient, squares = self._decayed(weight, gradient), self.state(weight, "squares")
+        size = (rate / (1 + (step - 1) * self.lr_decay)).astype(weight.dtype)
+        squares.assign(squares + gradient * gradient)
+        scale = ops.sqrt(squares + self.initial_accumulator_value) + self.eps
+        return weight - size * gradient / scale
+
+
+@dataclass(eq=False)
+class RMSprop(_Rule):
+    lr: Rate = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0
+    momentum: float = 0
+    centered: bool = False
+
+    def update(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+        gradient, size = self._decayed(weight, gradient), rate.astype(weight.dtype)
+        square = self._average(weight, "square", gradient * gradient, self.alpha)
+        if self.centered:
+            mean = self._average(weight, "mean", gradient, self.alpha)
+            square = ops.maximum(square - mean * mean, 0)  # Rounding can take it below zero.
+        direction = gradient / (ops.sqrt(square) + self.eps)
+        if self.momentum:
+            velocity = self.state(weight, "momentum")
+            velocity.assign(self.momentum * velocity + direction)
+            direction = velocity
+        return weight - size * direction
+
+
+@dataclass(eq=False)
+class Adadelta(_Rule):
+    lr: Rate = 1.0
+    rho: float = 0.9
+    eps: float = 1e-6
+    weight_decay: float = 0
+
+    def update(self, weight: Slot, gradient: Tensor, rate: Tensor, step: Tensor) -> Tensor:
+        gradient, size = self._decayed(weight, gradient), rate.astype(weight.dtype)
+        square = self._average(weight, "square", gradient * gradient, self.rho)
+        past = self.state(weight, "change_square")
+        change = gradient * ops.sqrt((past + self.eps) / (square + self.eps))
+        self._average(weight, "change_square", change * change, self.rho)
+        return weight - size * change

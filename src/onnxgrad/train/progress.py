@@ -13,8 +13,8 @@ _REFRESH_SECONDS = 0.1
 class Progress:
     """With `show=None` it shows only on a terminal."""
 
-    def __init__(self, total: int, show: bool | None) -> None:
-        self._total, self._done, self._due = total, 0, 0.0
+    def __init__(self, total: int | None, show: bool | None, done: int = 0) -> None:
+        self._total, self._done, self._due = total, done, 0.0
         self._bar = None
         if sys.stderr.isatty() if show is None else show:
             from rich import console, progress  # Slow to import, and most programs need no bar.
@@ -27,7 +27,7 @@ class Progress:
                 console=console.Console(stderr=True, highlight=False),
                 auto_refresh=False,  # Its thread would take a core from the workers.
             )
-            self._task = self._bar.add_task("compiling", total=total)
+            self._task = self._bar.add_task("compiling", total=total, completed=done)
 
     def __enter__(self) -> Self:
         if self._bar is not None:
@@ -45,5 +45,5 @@ class Progress:
             self._bar.update(self._task, completed=self._done, description=describe(), refresh=True)
 
     def print(self, line: str) -> None:
-        if self._bar is not None:
-            self._bar.console.print(line, markup=False)
+        if self._bar is not None and line:
+            self._bar.console.print(line, markup=False, emoji=False, soft_wrap=True)

@@ -1,70 +1,106 @@
-"""One training step as tensor code: forward, backward, checks, and the update."""
+"""One training step as tensor code: the gradients, their accumulation, a check, and the commit."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from onnxgrad import ops
 from onnxgrad.dtypes import F64, U64
-from onnxgrad.errors import ArgumentError, InputError, NonFiniteError
+from onnxgrad.errors import ArgumentError, NonFiniteError
 from onnxgrad.ir import located
-from onnxgrad.model import Model
 from onnxgrad.names import listed
 from onnxgrad.ops import Parameter, Tensor, context
 from onnxgrad.optim import Optimizer
-from onnxgrad.train.objectives import Batch, Objective, tensors_of
-from onnxgrad.transforms import backward
+from onnxgrad.optim.averaging import Average
+from onnxgrad.optim.base import Gradients, zeros_for
+from onnxgrad.optim.sparse import RowGradient
+from onnxgrad.train.members import Members
+from onnxgrad.train.named import Batch
+from onnxgrad.train.objectives import Measured, Objective
+from onnxgrad.train.scaling import GradientOverflow, LossScale
 
-Gradients = Mapping[Parameter, Tensor]
+Dense = Mapping[Parameter, Tensor]
+_NOT_TAKEN = " is {value}, so the step was not taken"
 
 
 @dataclass
 class Step:
     objective: Objective
     optimizer: Optimizer
-    trained: list[Parameter]
-    #: Whether parameters that belong to no model are trained too, if the objective reads them.
-    trains_others: bool
-    model: Model
+    members: Members
     key: Parameter
     clip_norm: float | None
     batch_norm: str | None
-    accumulates: bool
+    accumulate: int
+    average: Average | None
+    scaling: LossScale = field(default_factory=LossScale)
     batches: Parameter = field(default_factory=lambda: Parameter(np.zeros((), U64), "batches"))
+    #: The targets since the last update, and the mean gradient over them.
     pending: Parameter = field(default_factory=lambda: Parameter(np.zeros((), F64), "targets"))
     sums: dict[Parameter, Parameter] = field(default_factory=dict)
+    #: What sparse updates give new rows for.
+    tables: list[Parameter] = field(default_factory=list)
 
-    def __call__(self, batch: Batch, updates: bool) -> list[Tensor]:
-        """The loss and the gradient's norm. Unless it `updates`, the gradient is only added up."""
-        recording = context.trace.get()
-        assert recording is not None
-        if {x.size == 0 for x in tensors_of(batch) if x.shape} == {True}:
-            raise InputError("the batch is empty")
+    def __call__(self, batch: Batch, updates: bool) -> list[Any]:
+        """Gives [loss, targets, the gradient's norm] as one tensor, then any new rows.
+
+        Unless it `updates`, the gradient is only added up.
+        """
         keys = context.KeyStream(ops.fold_in(self.key, self.batches))
-        with context.setting(context.mode, context.Mode(True, keys, self.batch_norm, self.model)):
-            loss, count, _ = self.objective(batch)
-        loss, gradients = self._differentiate(loss, recording)
-        if self.accumulates:
-            gradients = self._accumulate(gradients, ops.tensor(count, F64), updates)
+        mode = context.Mode(True, keys, self.batch_norm, self.members.model)
+        loss, targets, _ = self._forward(batch, mode)
+        loss, dense = self._backward(loss)
+        if self.accumulate > 1:
+            dense = self._accumulated(dense, targets.astype(F64), updates)
+        gradients = self._by_rows(dense)
         with located("the check before the update"):
-            loss = _finite(loss, "the loss")
-            norm = _finite(_norm(gradients.values()), "the gradient's norm")
+            norm, is_finite = _norm(gradients), ops.isfinite(loss)
+            loss = ops.require(loss, is_finite, _NOT_TAKEN, 0, "the loss", NonFiniteError)
+            ok = ops.isfinite(norm) | ~is_finite
+            norm = ops.require(norm, ok, _NOT_TAKEN, 0, "the gradient's norm", GradientOverflow)
+            report = ops.stack([loss, targets, norm.astype(loss.dtype)])
         with located("the optimizer"):
             self.batches.assign(self.batches + 1)
-            if updates:
-                self.optimizer.apply(self._clipped(gradients, norm))
-        return [loss, norm]
+            return [report, *(self._commit(gradients, norm) if updates else ())]
 
-    def _differentiate(self, loss: Tensor, recording: context.Trace) -> tuple[Tensor, Gradients]:
-        trained = dict.fromkeys(self.trained)
-        if self.trains_others:
-            trained |= {x: None for x in recording.reads if x.trains}
-        wrt = [Tensor(recording.reads.get(x) or x.value) for x in trained]
-        (loss,), found = backward([loss], [ops.ones_like(loss)], wrt)
+    def flush(self, _: Batch) -> list[Any]:
+        """Update with what has been accumulated. It has passed the check."""
+        gradients = {x: ops.tensor(self.sums[x]) for x in self._trained() if x in self.sums}
+        with located("the optimizer"):
+            self.pending.assign(ops.zeros_like(self.pending))
+            for x in gradients:
+                self.sums[x].assign(ops.zeros_like(x))
+            return self._commit(gradients, _norm(gradients))
+
+    def measure(self, batch: Batch) -> dict[str, Tensor]:
+        """In inference mode: for the loss and each metric, its total and what that is over."""
+        loss, targets, metrics = self._forward(batch, context.Mode(training=False))
+        shares = {"loss": (loss.astype(F64) * targets.astype(F64), targets), **metrics}
+        return {
+            name: ops.stack([ops.tensor(x, F64) for x in pair]) for name, pair in shares.items()
+        }
+
+    def _forward(self, batch: Batch, mode: context.Mode) -> Measured:
+        with context.setting(context.mode, mode):
+            measured = self.objective(batch)
+        own = {self.key, self.batches}
+        self.members.meet([x for x in _recording().reads if x not in own])
+        return measured
+
+    def _trained(self) -> list[Parameter]:
+        members = self.members
+        others = [x for x in members.others.values() if members.trains_others and x.trains]
+        return list(dict.fromkeys([*members.trained.values(), *others]))
+
+    def _backward(self, loss: Tensor) -> tuple[Tensor, Dense]:
+        trained, reads = self._trained(), _recording().reads
+        wrt = [Tensor(reads.get(x) or x.value) for x in trained]
+        loss, found = self.scaling.backward(loss, wrt)
         pairs = list(zip(trained, found, strict=True))
         if all(gradient is None for _, gradient in pairs):
             raise ArgumentError("the loss depends on none of the parameters that are to be trained")
@@ -74,30 +110,54 @@ class Step:
         # The optimizer then works in the weights' own layout, whatever the gradients' was.
         return loss, {x: ops.contiguous(gradient) for x, gradient in pairs if gradient is not None}
 
-    def _accumulate(self, gradients: Gradients, count: Tensor, updates: bool) -> Gradients:
+    def _accumulated(self, gradients: Dense, count: Tensor, updates: bool) -> Dense:
         """The mean gradient over all targets since the last update."""
         total = self.pending + count
-        means = {}
+        share, means = ops.where(total == 0, 0, count / total), {}
         for x, gradient in gradients.items():
             if x not in self.sums:
-                self.sums[x] = Parameter(np.zeros_like(x.storage), f"{x.name}/gradient")
+                self.sums[x] = zeros_for(x, "gradient")
             so_far = self.sums[x]
-            means[x] = so_far + (gradient - so_far) * (count / total).astype(x.dtype)
+            means[x] = so_far + (gradient - so_far) * share.astype(x.dtype)
             so_far.assign(ops.zeros_like(x) if updates else means[x])
         self.pending.assign(ops.zeros_like(total) if updates else total)
         return means
 
-    def _clipped(self, gradients: Gradients, norm: Tensor) -> Gradients:
-        if self.clip_norm is None:
+    def _by_rows(self, gradients: Dense) -> Gradients:
+        """A sparse table's gradient as its rows alone, unless something needs the whole table."""
+        rules = self.optimizer.rules(self.members.matchable)
+        if self.accumulate > 1 or self.average or not self.optimizer.is_elementwise:
             return gradients
-        factor = ops.minimum(self.clip_norm / (norm + 1e-6), 1)
-        return {x: gradient * factor.astype(x.dtype) for x, gradient in gradients.items()}
+        rows = {x: RowGradient.behind(g) for x, g in gradients.items() if rules[x][0].sparse}
+        return {x: rows.get(x) or gradient for x, gradient in gradients.items()}
+
+    def _commit(self, gradients: Gradients, norm: Tensor) -> list[Any]:
+        """For each table with new rows: its place in `tables`, the rows' places, and the rows."""
+        if self.clip_norm is not None:
+            factor = ops.minimum(self.clip_norm / (norm + 1e-6), 1)
+            gradients = {x: _scaled(g, factor.astype(x.dtype)) for x, g in gradients.items()}
+        changed = self.optimizer.apply(gradients, self.members.matchable)
+        if self.average is not None:
+            self.average.add(dict.fromkeys([*gradients, *self.members.statistics.values()]))
+        self.tables += [x.whole for x in changed if x.whole not in set(self.tables)]
+        places = {table: place for place, table in enumerate(self.tables)}
+        return (
+            [{places[x.whole]: (x.positions, Tensor(x.value)) for x in changed}] if changed else []
+        )
 
 
-def _norm(gradients: Iterable[Tensor]) -> Tensor:
-    return ops.sqrt(ops.stack([(x * x).sum() for x in gradients]).sum())
+def _recording() -> context.Trace:
+    recording = context.trace.get()
+    assert recording is not None
+    return recording
 
 
-def _finite(x: Tensor, subject: str) -> Tensor:
-    complaint = " is {value}, so the step was not taken"
-    return ops.require(x, ops.isfinite(x), complaint, subject=subject, error=NonFiniteError)
+def _scaled(gradient: Tensor | RowGradient, factor: Tensor) -> Tensor | RowGradient:
+    if isinstance(gradient, RowGradient):
+        return gradient._replace(sums=gradient.sums * factor)
+    return gradient * factor
+
+
+def _norm(gradients: Gradients) -> Tensor:
+    parts = [x.sums if isinstance(x, RowGradient) else x for x in gradients.values()]
+    return ops.sqrt(ops.stack([(x * x).sum() for x in parts]).sum())

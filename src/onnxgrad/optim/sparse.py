@@ -1,0 +1,111 @@
+"""Updates that leave alone the rows of a table whose gradient is zero.
+
+`Touched` does that for any gradient, in a pass over the whole table. `Rows` gives the same result
+from the rows that were looked up, when look-ups are the table's only use.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple, Self
+
+from onnxgrad import ops
+from onnxgrad.dtypes import I64
+from onnxgrad.ir import Value
+from onnxgrad.ops import Add, Gather, Parameter, Scatter, Sum, Tensor
+from onnxgrad.ops.reductions import Least
+
+
+def _for_each_element(positions: Tensor, table: Tensor) -> Tensor:
+    line = positions.reshape(-1, *[1] * (table.ndim - 1))
+    return ops.broadcast_to(line, (positions.size, *table.shape[1:]))
+
+
+def _rows_of(table: Tensor, positions: Tensor) -> Tensor:
+    return Gather(0).apply(table, _for_each_element(positions, table))
+
+
+def _is_nonzero(gradient: Tensor) -> Tensor:
+    return abs(gradient).max(tuple(range(1, gradient.ndim)), keepdims=True) > 0
+
+
+class RowGradient(NamedTuple):
+    """A table's gradient, as a row for each look-up."""
+
+    positions: Tensor  #: In the table.
+    firsts: Tensor  #: For each look-up, the first one of the same row.
+    sums: Tensor  #: The row's whole gradient at each first look-up, and zeros at the others.
+
+    @staticmethod
+    def behind(gradient: Tensor) -> RowGradient | None:
+        """None unless `gradient` is a sum of the gradients of look-ups of whole rows."""
+        terms, positions, rows = [gradient.value], [], []
+        for term in terms:
+            match term:
+                case Value(Add() | ops.Contiguous(), parts):
+                    terms += parts
+                case Value(Scatter(0, _, reduction), [dy, Value(ops.Broadcast(), [line])]) if (
+                    reduction is Sum and line.type.size == dy.type.shape[0] == line.type.shape[0]
+                ):
+                    positions.append(Tensor(line).reshape(-1))
+                    rows.append(Tensor(dy))
+                case _:
+                    return None
+        at, dy_rows = ops.concatenate(positions), ops.concatenate(rows)
+        first_of_row = Scatter(0, gradient.shape[0], Least).apply(ops.arange(at.size), at)
+        firsts = _rows_of(first_of_row, at).astype(I64)
+        sums = Scatter(0, at.size).apply(dy_rows, _for_each_element(firsts, dy_rows))
+        return RowGradient(at, firsts, sums)
+
+    def of_each(self) -> Tensor:
+        """Look-ups of one row get equal gradients, so it does not matter whose result is stored."""
+        return _rows_of(self.sums, self.firsts)
+
+
+class Part(Tensor):
+    """Stands for a parameter in an update rule. Assigning changes only the rows that `moves`."""
+
+    def __init__(self, whole: Parameter, moves: Tensor) -> None:
+        self.whole, self.moves = whole, moves
+        self.family: list[Any] = [self]  #: It, and the same part of each tensor of its state.
+        super().__init__(self._read().value)
+
+    def of(self, other: Parameter) -> Self:
+        """The same part of another parameter."""
+        part: Self | None = next((x for x in self.family if x.whole is other), None)
+        if part is None:
+            self.family.append(part := copy.copy(self))
+            part.whole = other
+            part._value = part._read().value
+        return part
+
+    def assign(self, new: Tensor) -> None:
+        self._value = ops.where(self.moves, new.astype(self.dtype), self).value
+
+    def _read(self) -> Tensor:
+        return self.whole
+
+
+class Touched(Part):
+    @classmethod
+    def reached_by(cls, table: Parameter, gradient: Tensor) -> Self:
+        return cls(table, _is_nonzero(gradient))
+
+    def assign(self, new: Tensor) -> None:
+        super().assign(new)
+        self.whole.assign(self)
+
+
+class Rows(Part):
+    """Its final value is for the caller to store in `whole`, at `positions`."""
+
+    def __init__(self, whole: Parameter, moves: Tensor, positions: Tensor) -> None:
+        self.positions = positions
+        super().__init__(whole, moves)
+
+    @classmethod
+    def reached_by(cls, table: Parameter, gradient: RowGradient) -> Self:
+        return cls(table, _is_nonzero(gradient.of_each()), gradient.positions)
+
+    def _read(self) -> Tensor:
+        return _rows_of(self.whole, self.positions)

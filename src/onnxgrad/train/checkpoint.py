@@ -1,0 +1,111 @@
+"""The checkpoint file: safetensors, with JSON in its metadata. docs/checkpoints.md defines it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from onnxgrad.dtypes import Array
+from onnxgrad.errors import ArgumentError, CheckpointError, FileError
+from onnxgrad.files import check_writable
+
+FORMAT, VERSION = "onnxgrad checkpoint", 1
+FILE_NAME = "checkpoint.safetensors"
+_SECTIONS = "model", "trainer", "run"
+
+
+@dataclass
+class Checkpoint:
+    #: By group, then by the name of the parameter.
+    tensors: defaultdict[str, dict[str, Array]]
+    model: dict[str, Any]
+    trainer: dict[str, Any]
+    run: dict[str, Any] | None = None
+
+    def write(self, path: Path) -> None:
+        """Whenever the process dies, `path` is the old checkpoint or the new one."""
+        check_writable(path)
+        metadata = {"format": FORMAT, "version": str(VERSION)}
+        metadata |= {x: json.dumps(getattr(self, x)) for x in _SECTIONS if getattr(self, x)}
+        tensors = {
+            f"{group}/{name}": array
+            for group, arrays in self.tensors.items()
+            for name, array in arrays.items()
+        }
+        # One folder of a known name, so that what a killed process left is found and cleared.
+        scratch = path.with_name(f".{path.name}.partial")
+        partial = scratch / FILE_NAME
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            partial.touch()
+            mode = (path if path.exists() else partial).stat().st_mode
+            save_file(tensors, partial, metadata)
+            partial.chmod(mode)
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except (OSError, SafetensorError) as error:
+            reason = getattr(error, "strerror", None) or error
+            kept = "; the checkpoint before is as it was" * path.exists()
+            raise FileError(f"cannot write {path}: {reason}{kept}") from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    @staticmethod
+    def read(path: Path) -> Checkpoint:
+        tensors: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+        try:
+            with understood(path), safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                _check_version(path, metadata)
+                for key in file.keys():  # noqa: SIM118 (it is no mapping)
+                    group, _, name = key.partition("/")
+                    tensors[group][name] = file.get_tensor(key)
+                model, trainer = json.loads(metadata["model"]), json.loads(metadata["trainer"])
+                return Checkpoint(tensors, model, trainer, json.loads(metadata.get("run", "null")))
+        except OSError as error:
+            raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _check_version(path: Path, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise CheckpointError(f"{path} is a safetensors file, but no checkpoint of onnxgrad's")
+    if metadata["version"] != str(VERSION):
+        raise CheckpointError(
+            f"{path} has format version {metadata['version']!r}, and this onnxgrad reads version "
+            f"{VERSION}: upgrade onnxgrad"
+        )
+
+
+@contextmanager
+def understood(path: Path) -> Iterator[None]:
+    """Inside this block, contents that are not as the format has them are the file's fault."""
+    try:
+        yield
+    except (CheckpointError, ArgumentError):
+        raise
+    except (SafetensorError, LookupError, ValueError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{path} is damaged, or is no checkpoint: {error!r}") from error
+
+
+def as_path(name: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"{name} is a path, not {path!r}")
+    return Path(path)
+
+
+def file_at(path: object) -> Path:
+    """A folder stands for the checkpoint in it."""
+    found = as_path("a checkpoint's place", path)
+    return found / FILE_NAME if os.path.isdir(found) else found

@@ -1,0 +1,48 @@
+"""The tensors that a loss chooses from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+from onnxgrad.errors import InputError
+from onnxgrad.model import Model
+from onnxgrad.names import near
+from onnxgrad.onnx_io import feeds
+from onnxgrad.ops import Tensor
+
+Batch: TypeAlias = Mapping[str, Tensor]
+
+
+class Named(Mapping[str, Tensor]):
+    """What a loss function receives: the batch's entries and the model's named tensors."""
+
+    def __init__(self, model: Model, batch: Batch) -> None:
+        feeds.check_names(model.network, batch, allow_others=True)
+        self.model, self.batch = model, batch
+        self.others = {name: x for name, x in batch.items() if name not in model.network.inputs}
+        self.tensors = model.tensors(
+            {name: batch[name] for name in batch if name not in self.others}
+        )
+        self._all = self.tensors | self.others
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name in self.others and name in self.tensors:
+            raise InputError(f"{name!r} is both in the batch and in the model: rename the batch's")
+        if name not in self._all:
+            raise InputError(
+                f"{name!r} is neither in the batch nor in the model; {near(name, self._all)}"
+            )
+        return self._all[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._all
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._all else default
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)

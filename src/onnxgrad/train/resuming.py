@@ -1,0 +1,173 @@
+"""A run's checkpoints: when one is written, and whether one may be resumed."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.dtypes import Array
+from onnxgrad.errors import CheckpointError
+from onnxgrad.files import check_writable
+from onnxgrad.names import listed
+from onnxgrad.train import identity, state
+from onnxgrad.train.checkpoint import FILE_NAME, Checkpoint, understood
+from onnxgrad.train.history import Event
+from onnxgrad.train.reports import writing
+from onnxgrad.train.stepper import Stepper
+
+#: Left to itself, a run trains this many times as long as its last checkpoint took to write.
+_WORK_PER_WRITE = 50
+_SECONDS_WITHIN_AN_EPOCH = 30
+_REMEDY = "To start afresh, pass --restart (restart=True in Python), or use another folder"
+
+
+@dataclass
+class Position:
+    """How far a run has come."""
+
+    first_epoch: int  #: The trainer's counts when it began.
+    first_step: int
+    batch: int = 0  #: How many of the present epoch's are done.
+    #: The sum of loss * targets, and of targets: for this epoch, and since the last event.
+    epoch_sums: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    event_sums: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    seconds: float = 0
+    events: list[Event] = field(default_factory=list)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its holder dies, so none is ever stale."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError(f"another run is writing its checkpoints to {folder}") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        stepper: Stepper,
+        folder: Path,
+        every: int | None,
+        settings: Mapping[str, Any],
+        data: Mapping[str, Mapping[str, str]],
+    ) -> None:
+        self.path = folder / FILE_NAME
+        check_writable(self.path)
+        self._stepper, self._every = stepper, every
+        self._settings, self._data = identity.described(settings), data
+        self._start = identity.starting_point(stepper.model, self._weights())
+        self._model: dict[str, Any] | None = None
+        self._written, self._cost = time.monotonic(), 0.0
+
+    def _weights(self) -> dict[str, Array]:
+        members = self._stepper.members
+        return {name: x.storage for name, x in (members.trained | members.statistics).items()}
+
+    def resume(
+        self, epochs: int, arrange: Callable[[int, Position], None]
+    ) -> tuple[Position, dict[str, Array]]:
+        """Restore the trainer. Gives the run's position, and its best weights so far.
+
+        `arrange` gets the run's seed and position first, and settles the schedule.
+        """
+        try:
+            with understood(self.path):
+                checkpoint = Checkpoint.read(self.path)
+                if (run := checkpoint.run) is None:
+                    raise CheckpointError(
+                        f"{self.path} was not written by fit; load_checkpoint can read it"
+                    )
+                state.check_model(self._stepper, checkpoint, self.path)
+                position, trainer = Position(**run["position"]), checkpoint.trainer
+                differences = self._differences(checkpoint, run)
+                if (
+                    begun := trainer["epochs"] - position.first_epoch + bool(position.batch)
+                ) > epochs:
+                    differences.append(f"epochs is {epochs}, and it has reached epoch {begun}")
+                seed, steps, rates = int(trainer["seed"]), int(trainer["steps"]), run["last_rates"]
+            if not differences:
+                arrange(seed, position)
+                differences = (
+                    self._rate_differences(steps, rates) if steps > position.first_step else []
+                )
+            if differences:
+                raise CheckpointError(
+                    f"{self.path} is a checkpoint of another run: {identity.joined(differences)}"
+                )
+            state.restore(self._stepper, checkpoint, self.path)
+        except CheckpointError as error:
+            raise CheckpointError(f"{error}. {_REMEDY}") from error.__cause__
+        self._start, self._model = run["start"], checkpoint.model
+        return position, checkpoint.tensors["best"]
+
+    def _differences(self, checkpoint: Checkpoint, run: Mapping[str, Any]) -> list[str]:
+        found = identity.setting_differences(run["settings"], self._settings)
+        if other := sorted(set(run["trained"]) ^ set(self._stepper.members.trained)):
+            found.append(f"only one of the two trains {listed(other)}")
+        for kind, parts in self._data.items():
+            found += identity.data_differences(kind, run["data"][kind], parts)
+        if not found and not self._began_alike(checkpoint, run["start"]):
+            found.append("it began with a model of other weights, or of another graph")
+        return found
+
+    def _began_alike(self, checkpoint: Checkpoint, start: str) -> bool:
+        """Or whether the model is one that the run itself has made."""
+        stepper = self._stepper
+        if start == self._start or stepper.left_run == (start, int(stepper.step.batches.storage)):
+            return True
+        return any(
+            all(np.array_equal(x, own.get(name, ())) for name, x in self._weights().items())
+            for own in (
+                checkpoint.tensors["weights"] | checkpoint.tensors[group]
+                for group in ("weights", "best", "average")
+            )
+        )
+
+    def _rate_differences(self, steps: int, then: list[float]) -> list[str]:
+        """A function that gives the learning rate is known by its last answer."""
+        self._stepper.optimizer.refresh(steps - 1)
+        now = self._stepper.optimizer.last_rates
+        same = np.allclose(then, now, rtol=1e-9, atol=0)
+        return [] if same else [f"lr at step {steps} was {then} and is now {now}"]
+
+    def is_due(self, batches: int, ends_epoch: bool) -> bool:
+        if self._every is not None:
+            return ends_epoch or batches % self._every == 0
+        least = max(_WORK_PER_WRITE * self._cost, 0 if ends_epoch else _SECONDS_WITHIN_AN_EPOCH)
+        return time.monotonic() - self._written >= least
+
+    def write(self, position: Position, best: Mapping[str, Array]) -> None:
+        began = time.monotonic()
+        checkpoint = state.capture(self._stepper, self._model)
+        checkpoint.tensors["best"] = dict(best)
+        checkpoint.run = {
+            "settings": self._settings,
+            "trained": list(self._stepper.members.trained),
+            "data": self._data,
+            "start": self._start,
+            "last_rates": self._stepper.optimizer.last_rates,
+            "position": vars(position),
+        }
+        checkpoint.write(self.path)
+        self._model, self._written = checkpoint.model, time.monotonic()
+        self._cost = self._written - began
+
+    def leave(self) -> None:
+        self._stepper.left_run = self._start, int(self._stepper.step.batches.storage)

@@ -1,0 +1,122 @@
+"""A step, compiled: it takes arrays, and keeps what must be counted between native calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from onnxgrad.dtypes import F32, F64, Array
+from onnxgrad.errors import ArgumentError, InputError
+from onnxgrad.model import Model
+from onnxgrad.onnx_io import feeds
+from onnxgrad.ops import Parameter
+from onnxgrad.runtime import Function
+from onnxgrad.train.scaling import GradientOverflow
+from onnxgrad.train.step import Step
+
+
+class Stepper:
+    def __init__(self, step: Step, memory_limit: int | None) -> None:
+        self.step, self.members, self.optimizer = step, step.members, step.optimizer
+        self.model = step.members.model
+        self.waiting = 0  #: Batches since the last update.
+        self.epochs = 0  #: That have been finished. It decides the order of the next.
+        #: The checkpointed run that it was last part of, and its count of batches on leaving.
+        self.left_run: tuple[str, int] | None = None
+        self._network, self._memory_limit = self.model.network, memory_limit
+        self._compile = partial(
+            Function,
+            engine=self.model.engine,
+            dynamic=feeds.dynamic_axes(self.model.network),
+            conform=partial(_conformed, self.model),
+        )
+        self.measure = self._compile(step.measure)
+        self._bind()
+
+    def _bind(self) -> None:
+        step, limit = self.step, self._memory_limit
+        self.update = self._compile(partial(step, updates=True), memory_limit=limit)
+        self._add_up = self._compile(partial(step, updates=False), memory_limit=limit)
+        self._flush = self._compile(step.flush)
+        self._restorations = self.optimizer.restorations
+
+    def check_current(self) -> None:
+        if self.model.network is not self._network:
+            raise ArgumentError("the model was edited after this trainer was made: make a new one")
+        if self.optimizer.restorations != self._restorations:
+            self._bind()
+
+    def take(self, batch: Mapping[str, Any]) -> list[float]:
+        """The batch's loss, its number of targets, and the gradient's norm."""
+        self.check_current()
+        if updates := self.waiting + 1 == self.step.accumulate:
+            self.optimizer.refresh()
+        function = self.update if updates else self._add_up
+        try:
+            results = function(batch)
+        except GradientOverflow as overflow:
+            results = self.step.scaling.retry(partial(function, batch), overflow)
+        if len(results) > 1:
+            self._store_rows(results[1])
+        self.waiting = 0 if updates else self.waiting + 1
+        report: list[float] = results[0].tolist()
+        return report
+
+    def _store_rows(self, changes: Mapping[int, tuple[Array, Array]]) -> None:
+        with self.model.engine.lock:
+            for place, (positions, rows) in changes.items():
+                table = self.step.tables[place]
+                table.detach()
+                table.storage[positions] = rows
+
+    def flush(self) -> None:
+        """Update, however few batches have been accumulated."""
+        self.check_current()
+        if self.waiting:
+            self.optimizer.refresh()
+            self._flush({})
+            self.waiting = 0
+
+    def evaluate(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+        self.check_current()
+        totals: dict[str, Array] = {}
+        for batch in batches:
+            for name, share in self.measure(batch).items():
+                totals[name] = totals.get(name, 0) + share
+        if "loss" not in totals or not totals["loss"][1]:
+            raise InputError("the data to evaluate on has no targets that count")
+        return {name: float(total / count) for name, (total, count) in totals.items() if count}
+
+    @property
+    def averages(self) -> dict[Parameter, Array]:
+        average = self.step.average
+        if average is None or not average.updates.storage:
+            return {}
+        return {x: mean.storage for x, mean in average.means.items()}
+
+    @contextmanager
+    def averaged(self, wanted: bool = True) -> Iterator[None]:
+        averages = self.averages if wanted else {}
+        kept = {x: x.storage.copy() for x in averages}
+        try:
+            overwrite(averages)
+            yield
+        finally:
+            overwrite(kept)
+
+
+def overwrite(contents: Mapping[Parameter, Any]) -> None:
+    for parameter, array in contents.items():
+        parameter.detach()
+        parameter.storage[...] = array
+
+
+def _conformed(model: Model, batch: Mapping[str, Any]) -> dict[str, Array]:
+    """Float64 targets become float32, unless the model's outputs are float64."""
+    wide = any(port.dtype == F64 for port in model.network.outputs.values())
+    return {
+        name: x if name in model.network.inputs or wide or x.dtype != F64 else x.astype(F32)
+        for name, x in model.conformed(batch).items()
+    }
