@@ -17,13 +17,27 @@ sys.modules["onnxruntime.training.optim"] = types.ModuleType("optim")
 from onnxruntime.training import api, artifacts, onnxblock  # noqa: E402
 
 
+def _complete(graph):
+    """Its gradients read outputs that the exporter leaves out. Attention's dropout goes on."""
+    graph.node.insert(0, _constant("on", True))
+    for node in graph.node:
+        count = {"Dropout": 2, "LayerNormalization": 3}.get(node.op_type, 0)
+        node.output.extend([f"{node.output[0]}.{k}" for k in range(len(node.output), count)])
+        if node.op_type == "Dropout":
+            node.input[2:] = ["on"]
+
+
+def _constant(name, value):
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(value)))
+
+
 def _with_loss(workload, folder):
     model = onnx.load(workload.path(folder))
+    _complete(model.graph)
     graph, labels = model.graph, workload.batch()["label"].shape
     scores = "logits"
     if workload.dense and not workload.images:  # The loss takes its classes on the second axis.
-        rows = numpy_helper.from_array(np.array([-1, workload.classes]))
-        graph.node.append(helper.make_node("Constant", [], ["rows"], value=rows))
+        graph.node.append(_constant("rows", [-1, workload.classes]))
         graph.node.append(helper.make_node("Reshape", ["logits", "rows"], ["scores"]))
         scores, labels = "scores", [int(np.prod(labels))]
     graph.node.append(

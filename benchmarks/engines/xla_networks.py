@@ -62,6 +62,9 @@ def conv_transpose(x, w, b, *, strides, output_padding=(0, 0), **_):
 
 
 def max_pool(x, *, kernel_shape, strides, pads, **_):
+    if kernel_shape == strides == [2, 2] and not any(pads):  # Its gradient is far quicker so.
+        rows, columns = x.shape[1] // 2, x.shape[2] // 2
+        return x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, -1).max((2, 4))
     padding = [(0, 0), *zip(pads[:2], pads[2:], strict=True), (0, 0)]
     return lax.reduce_window(x, -np.inf, lax.max, (1, *kernel_shape, 1), (1, *strides, 1), padding)
 
@@ -134,7 +137,7 @@ OPS = {
     "Constant": lambda value: value,
     "ConstantOfShape": lambda shape, value: np.full(shape, value[0]),
     "Div": lambda a, b: a // b if a.dtype.kind == "i" else a / b,
-    "Dropout": lambda x, ratio, training, key: dropout(x, ratio, key) if ratio else x,
+    "Dropout": lambda x, ratio, *_, key: dropout(x, ratio, key) if ratio else x,
     "Equal": operator.eq,
     "Erf": lax.erf,
     "Expand": lambda x, shape: module(x).broadcast_to(x, np.broadcast_shapes(x.shape, shape)),

@@ -20,7 +20,8 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "TORCHINDUCTOR_CPP_MARCH": "x86-64-v3",
-    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    # YNNPACK would choose its own instructions. Without it, XLA multiplies with oneDNN.
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2 --xla_cpu_experimental_ynn_fusion_type=",
 }
 
 
