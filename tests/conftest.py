@@ -1,7 +1,25 @@
 import os
 import tempfile
 
+import pytest
+
 # Tests neither read nor fill the user's own kernel cache.
 if "ONNXGRAD_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="onnxgrad-kernels-")
     os.environ["ONNXGRAD_CACHE_DIR"] = _cache.name
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs a command line. Gives its status and all its output."""
+    from onnxgrad.cli import main
+
+    monkeypatch.setattr("warnings.showwarning", None)
+
+    def run(line):
+        monkeypatch.setattr("sys.argv", ["onnxgrad", *line.split()])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code, "".join(capsys.readouterr())
+
+    return run

@@ -1,5 +1,8 @@
+import itertools
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,27 +13,17 @@ import pytest
 from networks import inputs_of, judge, mlp, mlp_batch, onnx_model, transformer
 from support import assert_close
 
-from onnxgrad.cli import main
+import onnxgrad as og
 
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder with a model and data. Gives the status and all output."""
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.showwarning", None)
     Path("model.onnx").write_bytes(mlp().SerializeToString())
     np.savez("train.npz", **mlp_batch(500))
     np.savez_compressed("test.npz", **mlp_batch(70, seed=1))
-
-    def run(line):
-        monkeypatch.setattr("sys.argv", ["onnxgrad", *line.split()])
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 def test_train_then_run(command):
@@ -46,6 +39,72 @@ def test_train_then_run(command):
         assert_close(dict(np.load("out.npz")), expected)
 
 
+def test_a_table_from_a_spreadsheet_trains_to_the_same_file(command):
+    data = mlp_batch(40)
+    rows = [
+        [*"abcdefgh", "label"],
+        *([*x, y] for x, y in zip(data["x"], data["label"], strict=True)),
+    ]
+    Path("clean.csv").write_text(clean := "".join(",".join(map(str, row)) + "\n" for row in rows))
+    saved = clean.upper().replace(",", ";").replace(".", ",").replace("\n", "\r\n\r\n")
+    Path("saved.csv").write_text("Measurements\r\n" + saved, "utf-8-sig", newline="")
+    np.savez("clean.npz", **data)
+    for name in "clean.npz", "clean.csv", "saved.csv":
+        assert command(f"train model.onnx {name} -o {name}.onnx")[0] == 0
+    assert weights("clean.npz.onnx") == weights("clean.csv.onnx") == weights("saved.csv.onnx")
+    assert weights("clean.csv.onnx") != weights("model.onnx")
+
+
+def weights(path):
+    return list(onnx.load(path).graph.initializer)
+
+
+def test_flags_reach_the_trainer(command):
+    flags = (
+        "--classes 3 --lora 2 --optimizer sgd --momentum 0.9 --weight-decay 0.1 --lr 0.1 --seed 5 "
+        "--head-lr 0.2 --schedule cosine --warmup 0.25 --clip-norm 0.5 --accumulate 2 --epochs 2 "
+        "--batch-size 50 --validation 0.2 --log log.jsonl --curve curve.svg"
+    )
+    assert command(f"train model.onnx train.npz -o tuned.onnx {flags}")[0] == 0
+    (model := og.load("model.onnx")).add_head(3, seed=5)
+    model.add_lora(rank=2, seed=5)
+    body, head = (og.optim.Cosine(rate, warmup=0.25) for rate in (0.1, 0.2))
+    rule = og.optim.SGD(body, 0.9, weight_decay=0.1, groups={"head.*": {"lr": head}})
+    trainer = og.Trainer(model, optimizer=rule, seed=5, clip_norm=0.5, accumulate=2)
+    trainer.fit(mlp_batch(500), 2, 50, validation=0.2)
+    model.save("expected.onnx")
+    assert weights("tuned.onnx") == weights("expected.onnx")
+    assert "validation_loss" in Path("log.jsonl").read_text() and Path("curve.svg").exists()
+
+
+def test_after_ctrl_c_the_same_command_resumes_to_the_same_bits(command, monkeypatch):
+    line = "train model.onnx train.npz --classes 3 --validation 0.2 --schedule linear -o"
+    assert command(f"{line} whole.onnx")[0] == 0
+    take, batches = og.data.Examples.take, itertools.count()
+
+    def interrupted(self, rows):
+        if next(batches) == 25:
+            signal.raise_signal(signal.SIGINT)
+        return take(self, rows)
+
+    monkeypatch.setattr(og.data.Examples, "take", interrupted)
+    status, output = command(f"{line} tuned.onnx")
+    assert status == 130 and "resume" in output and not Path("tuned.onnx").exists()
+    status, output = command(f"{line} tuned.onnx --batch-size 8")
+    assert status == 1 and re.search("batch_size.*--restart", output)
+    shutil.copytree("tuned.onnx.checkpoint", "other.onnx.checkpoint")
+    assert command(f"{line} other.onnx --batch-size 8 --restart")[0] == 0
+    status, output = command(f"{line} tuned.onnx")
+    assert status == 0 and "resuming" in output and not list(Path().glob("*.checkpoint"))
+    assert Path("tuned.onnx").read_bytes() == Path("whole.onnx").read_bytes()
+
+
+def test_a_missing_extra_is_named(command, monkeypatch):
+    Path("t.csv").write_text("x\n1\n")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert "pip install 'onnxgrad[data]'" in command("run model.onnx t.csv")[1]
+
+
 def test_float_targets_train_by_mse(command):
     x = mlp_batch(64)["x"]
     np.savez("real.npz", x=x.astype(float), y=x[:, :3], note=np.zeros(3))
@@ -58,14 +117,22 @@ def test_float_targets_train_by_mse(command):
     [
         ("train none.onnx train.npz -o out", "cannot read none.onnx"),
         ("train train.npz train.npz -o out", "train.npz is not an ONNX"),
-        ("train model.onnx model.onnx -o out", "not a whole .npz"),
+        ("train model.onnx model.onnx -o out", "no kind of data"),
+        ("train model.onnx cut.npz -o out", "not a whole .npz"),
+        ("train model.onnx none.csv -o out", "cannot read none.csv"),
+        ("train model.onnx train.npz -o out --log train.npz", "would overwrite train.npz"),
+        ("train model.onnx train.npz -o out --log out", "a file of their own"),
+        ("train model.onnx train.npz -o out --validation 20", "between 0 and 1"),
+        ("train model.onnx train.npz -o out --momentum 0.9", "'adamw' has no momentum"),
+        ("train model.onnx train.npz -o out --labels a,b", "names 2 classes.*--classes 2"),
+        ("train model.onnx train.npz -o out --image-size big", "takes N.HxW"),
         ("train model.onnx train.npz -o none/out", "no folder none"),
         ("train model.onnx train.npz -o train.npz", "would overwrite train.npz"),
         ("train model.onnx train.npz -o out --target lable", "no array 'lable'.*'label'"),
         ("train model.onnx train.npz -o out --loss hinge", "no loss 'hinge'"),
         ("train model.onnx train.npz -o out --batch-size 0", "batch_size"),
         ("train model.onnx train.npz -o out --lr -1", "learning rate"),
-        ("train model.onnx labels.npz -o out", "'label', the label 7"),
+        ("train model.onnx labels.npz -o out", "'label', index 0: the label '7' is none"),
         ("train model.onnx uneven.npz -o out", "'x' has 5, 'label' has 4"),
         (
             "train model.onnx pickled.npz -o out",
@@ -81,6 +148,7 @@ def test_mistakes_get_one_line_and_write_nothing(command, line, message):
     np.savez("uneven.npz", x=x, label=np.zeros(4, int))
     np.savez("pickled.npz", x=np.array([{}]))
     np.savez("unnamed.npz", x)
+    Path("cut.npz").write_bytes(Path("train.npz").read_bytes()[:999])
     before = {path: path.read_bytes() for path in Path().iterdir()}
     status, output = command(line)
     assert status == 1 and re.search(f"error: .*{message}", output.splitlines()[-1])
@@ -106,6 +174,11 @@ def test_demo_reaches_95_percent_and_onnxruntime_agrees(command):
     assert status == 0 and before < 30 and after >= 95
     answers = judge("demo/tuned.onnx", inputs_of(np.load("demo/test.npz")))
     assert_close(answers, dict(np.load("demo/answers.npz")), 1e-4)
+    example = [sys.executable, ROOT / "examples" / "image_classifier.py", "demo/tuned.onnx"]
+    assert (
+        float(re.findall(r"accuracy ([\d.]+)%", subprocess.check_output(example, text=True))[0])
+        > 80
+    )
 
 
 def test_a_built_wheel_trains_outside_the_checkout(command, tmp_path):

@@ -74,8 +74,8 @@ def test_a_python_loss_trains_it_and_onnxruntime_runs_the_result(model, tmp_path
 
 
 def test_the_example(tmp_path):
-    script = Path(__file__).parents[2] / "examples" / "minilm_text.py"
+    script = Path(__file__).parents[2] / "examples" / "text_classifier.py"
     output = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
     before, after = map(float, re.findall(r"accuracy ([\d.]+)%", output))
     assert after > before
-    assert judge(tmp_path / "tuned.onnx", tokens(2, 5))[OUTPUT].shape == (2, 5, 384)
+    assert judge(tmp_path / "tuned.onnx", tokens(2, 5))["logits"].shape == (2, 2)

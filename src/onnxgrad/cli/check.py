@@ -3,24 +3,26 @@
 import typer
 
 from onnxgrad import checking
-from onnxgrad.cli import common
-from onnxgrad.data import read_npz
+from onnxgrad.cli import common, loading
 from onnxgrad.model import load
 
 
+@loading.with_data_flags
 def check(
     model_path: common.ModelPath,
     data: common.OptionalData = None,
     batch_size: int = 2,
     device: common.Device = "cpu",
     threads: common.Threads = None,
+    *,
+    reading: loading.Reading,
 ) -> None:
     """Check MODEL's compiled results against NumPy, and its gradients by finite differences."""
     model = load(model_path, device, threads=threads)
     if data is None:
         inputs = common.made_up(model, batch_size, extent=16)
     else:
-        inputs = common.first_batch(common.select(model, read_npz(data), None), batch_size)
+        inputs, _ = loading.first_batch(data, model, batch_size, labelled=False, **reading)
     failures = 0
     for finding in checking.check(model, inputs):
         verdict = "ok" if finding.passed else "FAILED"

@@ -1,13 +1,12 @@
 """`onnxgrad profile`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from onnxgrad import ops
-from onnxgrad.cli import common
-from onnxgrad.data import read_npz
+from onnxgrad.cli import common, loading
 from onnxgrad.dtypes import FLOATS
 from onnxgrad.errors import ArgumentError
 from onnxgrad.files import replacing
@@ -21,6 +20,7 @@ from onnxgrad.train.objectives import Batch
 from onnxgrad.transforms import tree
 
 
+@loading.with_data_flags
 def profile(
     model_path: common.ModelPath,
     data: common.OptionalData = None,
@@ -43,24 +43,26 @@ def profile(
         str | None, typer.Option(metavar="PASS", help="The pass that --graph follows.")
     ] = None,
     device: common.Device = "cpu",
+    precision: common.Precision = "float32",
     threads: common.Threads = None,
+    *,
+    reading: loading.Reading,
 ) -> None:
     """Time a training step of MODEL by ONNX node, and show its memory plan."""
-    model = load(model_path, device, threads=threads, disable=disable or ())
+    model = load(model_path, device, precision, threads, disable=disable or ())
     for output in filter(None, (trace, arena, plan, graph)):
         common.check_output(output, data, *model.network.paths)
-    arrays = common.made_up(model, batch_size, extent=64) if data is None else read_npz(data)
-    labelled = not inference and (target or not arrays.keys() <= model.network.inputs.keys())
-    target = common.find_target(model, arrays, target) if labelled else None
-    batch = common.select(model, arrays, target)
-    if data is not None:
-        batch = common.first_batch(batch, batch_size)
+    if data is None:
+        batch = common.made_up(model, batch_size, extent=64)
+    else:
+        wanted: dict[str, Any] = (
+            {"labelled": False} if inference else {"labelled": None, "target": target, "loss": loss}
+        )
+        batch, loss = loading.first_batch(data, model, batch_size, **wanted, **reading)
     if inference:
         subject: Trainer | Function = model.runner()
-    elif target is not None:
-        subject = Trainer(
-            model, loss or common.default_loss(batch[target]), memory_limit=memory_limit
-        )
+    elif loss is not None:
+        subject = Trainer(model, loss, memory_limit=memory_limit)
     else:
         common.note("no target: the loss is the mean square of the first float output")
         subject = Trainer(model, objective=_mean_square, memory_limit=memory_limit)

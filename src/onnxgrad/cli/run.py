@@ -1,53 +1,162 @@
 """`onnxgrad run`."""
 
+import csv
+import io
+import re
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from onnxgrad.cli import common
-from onnxgrad.data import Examples, read_npz, write_npz
+from onnxgrad import data
+from onnxgrad.cli import common, loading
+from onnxgrad.data import spool
+from onnxgrad.data.classes import IGNORED
+from onnxgrad.data.predicting import prediction
+from onnxgrad.data.preprocessing import PREPROCESSING
 from onnxgrad.dtypes import Array
-from onnxgrad.errors import ShapeError, UnsupportedError
+from onnxgrad.errors import ArgumentError, UnsupportedError
+from onnxgrad.files import replacing
 from onnxgrad.model import Model, load
 from onnxgrad.train.progress import Progress
 
+_BATCH_SIZE, _SHOWN = 32, 5
+_CLASS = "class"
+_FORMULA = re.compile(r"[=@\t\r].|[-+].*[^\d.]", re.DOTALL)
 
+
+@loading.with_data_flags
 def run(
     model_path: common.ModelPath,
-    data: common.DataPath,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file for the outputs.")],
-    batch_size: Annotated[
-        int | None, typer.Option(help="Rows at a time. By default, all at once.")
+    data_path: common.DataPath,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="An .npz file of the outputs, or a .csv of the answers."
+        ),
     ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option("--tensor", metavar="NAME", help="Compute this one, not all the outputs."),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Give the accuracy against these labels.")
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Examples at a time.")] = None,
     device: common.Device = "cpu",
+    precision: common.Precision = "float32",
     threads: common.Threads = None,
-    debug: Annotated[bool, typer.Option(help="Name the first node that makes a NaN.")] = False,
+    debug: common.Debug = False,
+    *,
+    reading: loading.Reading,
 ) -> None:
-    """Run MODEL on DATA."""
-    model = load(model_path, device, threads=threads, debug=debug)
-    common.check_output(output, data, *model.network.paths)
+    """Run MODEL on DATA, prepared as it was in training."""
+    model = load(model_path, device, precision, threads, debug=debug)
+    if output is not None:
+        common.check_output(output, data_path, *model.network.paths)
     for port in model.outputs.values():
-        if port.around:
+        if port.around and port.name in (outputs or model.outputs):
             raise UnsupportedError(f"{port.name!r} is a {port}, which .npz cannot hold; use Python")
-    inputs = common.select(model, read_npz(data), None)
-    results = model.run(inputs) if batch_size is None else _in_batches(model, inputs, batch_size)
-    write_npz(output, results)
-    shown = ", ".join(f"{name} {x.dtype}{list(x.shape)}" for name, x in results.items())
-    print(f"wrote {output}: {shown}")
+    is_table = output is not None and output.suffix.lower() == ".csv"
+    arrays = (
+        None
+        if batch_size is not None or target or reading or is_table
+        else _in_one_go(model, data_path)
+    )
+    if arrays is not None:
+        results = model.run(loading.whole(model, arrays), outputs or None)
+    else:
+        examples = loading.read(
+            data_path, model, [target] if target else None, labelled=False, **reading
+        )
+        if not outputs and (output is None or is_table):
+            outputs = [prediction(model)]
+        size = _BATCH_SIZE if batch_size is None else batch_size
+        with Progress(examples.batch_count(size), show=None) as progress:
+            results = data.predict(
+                model,
+                examples,
+                size,
+                outputs or None,
+                after_batch=lambda: progress.advance(lambda: "running"),
+            )
+        scores = results.get(prediction(model))
+        answers = None if scores is None else data.classify(model, examples, scores)
+        if answers is not None:
+            _show(examples, *answers)
+        if target:
+            _score(examples, answers)
+        if output is not None and is_table:
+            return _write_table(output, examples, results, answers)
+        if answers is not None and not np.char.isdigit(answers[0]).all():
+            results.setdefault(_CLASS, answers[0])
+    shown = ", ".join(f"{name} {_kind(x)}{list(x.shape)}" for name, x in results.items())
+    if output is None:
+        print(f"computed {shown}; keep that with -o")
+    else:
+        data.write_npz(output, results)
+        print(f"wrote {output}: {shown}")
 
 
-def _in_batches(model: Model, inputs: dict[str, Array], size: int) -> dict[str, Array]:
-    examples = Examples(inputs)
-    parts: dict[str, list[Array]] = {name: [] for name in model.outputs}
-    with Progress(examples.batch_count(size), show=None) as progress:
-        for batch, count in examples.batches(size):
-            for name, y in model.run(batch).items():
-                if y.shape[:1] != (count,):
-                    raise ShapeError(
-                        f"{name!r} has no row for each example, so leave out --batch-size"
-                    )
-                parts[name].append(y)
-            progress.advance(lambda: "running")
-    return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+def _kind(array: Array) -> str:
+    return "string" if array.dtype.kind in "OU" else str(array.dtype)
+
+
+def _in_one_go(model: Model, path: Path) -> dict[str, Array] | None:
+    """The arrays of an .npz file, unless their first axis is known, or had better be, a batch's."""
+    if not loading.is_npz(path) or PREPROCESSING in model.metadata:
+        return None
+    arrays = data.read_npz(path)
+    is_large = any(x.nbytes > spool.IN_MEMORY and len(x) > _BATCH_SIZE for x in arrays.values())
+    return None if is_large else arrays
+
+
+def _show(examples: data.Prepared, classes: Array, chances: Array) -> None:
+    for origin, name, chance in zip(examples.origins[:_SHOWN], classes, chances, strict=False):
+        where = repr(origin) if isinstance(origin, str) else f"row {origin}"
+        print(f"{where}: {str(name)!r} ({chance:.1%})")
+    if len(classes) > _SHOWN:
+        counts = Counter(classes.tolist()).most_common()
+        shown = ", ".join(f"{count:,} {name!r}" for name, count in counts[: 2 * _SHOWN])
+        print(f"in all: {shown}{', ...' * (len(counts) > 2 * _SHOWN)}")
+
+
+def _score(examples: data.Prepared, answers: tuple[Array, Array] | None) -> None:
+    if answers is None or examples.classes is None:
+        raise ArgumentError(f"--target gives an accuracy, but {examples.target!r} holds no classes")
+    labels = np.asarray(examples.columns[str(examples.target)]).reshape(-1).astype(int)
+    counted = labels != IGNORED
+    right = np.array(examples.classes)[labels[counted]] == answers[0][counted]
+    print(f"accuracy {right.mean():.2%} on {len(right):,} examples")
+
+
+def _write_table(
+    path: Path,
+    examples: data.Prepared,
+    results: dict[str, Array],
+    answers: tuple[Array, Array] | None,
+) -> None:
+    """A row for each example: its class and that one's probability, or else its first output."""
+    columns: dict[str, Any] = {
+        "file" if isinstance(examples.origins[0], str) else "row": examples.origins
+    }
+    if answers is not None:
+        columns |= {_CLASS: answers[0], "probability": answers[1].round(6)}
+    else:
+        name, y = next(iter(results.items()))
+        flat = y.reshape(len(y), -1).T
+        columns |= {f"{name}_{n}" if len(flat) > 1 else name: x for n, x in enumerate(flat)}
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+        writer = csv.writer(text)
+        writer.writerow(map(_inert, columns))
+        writer.writerows(map(_inert, row) for row in zip(*columns.values(), strict=True))
+        text.detach()
+    print(f"wrote {path}")
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run a name that looks like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

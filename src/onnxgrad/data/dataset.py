@@ -39,11 +39,6 @@ class Dataset(ABC):
         """The data to train on, and a random `fraction` of it that is held out."""
 
 
-def check_count(name: str, value: object) -> None:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise ArgumentError(f"{name} is a positive integer, not {value!r}")
-
-
 def generator(seed: Seed) -> np.random.Generator:
     try:
         return np.random.default_rng(seed)

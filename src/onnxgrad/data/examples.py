@@ -5,15 +5,16 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
+from onnxgrad.counts import check_count
 from onnxgrad.data.dataset import (
     Counted,
     Dataset,
     Seed,
-    check_count,
     digest,
     generator,
     split_positions,
@@ -27,10 +28,8 @@ _POOL = 50
 
 
 class Column(ABC):
-    """Examples that become arrays only a batch at a time, such as pictures and texts."""
+    """Examples that become an array only a batch at a time, as pictures and texts do."""
 
-    #: Each example's length, if a batch is padded to its longest.
-    lengths: Array | None = None
     #: Whether a batch takes so long to make that another thread should do it.
     slow = False
 
@@ -38,11 +37,33 @@ class Column(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def take(self, rows: Array) -> dict[str, Array]:
-        """A batch's entries, by name."""
+    def take(self, rows: Array) -> Array: ...
 
     @abstractmethod
     def digest(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Ragged(Column):
+    """Sequences laid end to end. A batch is padded to `width`, or else to its longest."""
+
+    values: Array
+    offsets: Array  #: Where each starts, and where the last ends.
+    fill: int = 0
+    width: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def take(self, rows: Array) -> Array:
+        starts, ends = self.offsets[rows, None], self.offsets[rows + 1, None]
+        places = starts + np.arange(self.width or (ends - starts).max())
+        batch = np.full(places.shape + self.values.shape[1:], self.fill, self.values.dtype)
+        batch[places < ends] = self.values[places[places < ends]]
+        return batch
+
+    def digest(self) -> str:
+        return digest([self.values, self.offsets, np.array([self.fill, self.width or 0])])
 
 
 class Examples(Dataset):
@@ -63,57 +84,61 @@ class Examples(Dataset):
             raise InputError("the data has no examples")
         #: The rows of the columns that these examples are.
         self.rows: Array = np.arange(max(counts.values()))
-        lazy = [x for x in self.columns.values() if isinstance(x, Column)]
-        self._lengths = next((x.lengths for x in lazy if x.lengths is not None), None)
-        self._slow = any(x.slow for x in lazy)
+        ragged = (x for x in self.columns.values() if isinstance(x, Ragged) and not x.width)
+        #: The length of each row of the columns, if they hold sequences.
+        self.lengths: Array | None = next((np.diff(x.offsets) for x in ragged), None)
+        #: If not, only sequences of one length share a batch.
+        self.pads = True
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def batch_count(self, size: int) -> int:
         check_count("batch_size", size)
-        return -(-len(self) // size)
+        return -(-len(self) // size) if self.pads else len(self._dealt(size, None)[1])
 
     def batches(self, size: int, seed: Seed | None = None, start: int = 0) -> Iterator[Counted]:
-        """Shuffled texts are batched with others of about their length. The last may be short."""
-        count = self.batch_count(size)
-        order = self.rows if seed is None else self._shuffled(size, generator(seed))
-        made = (self._take(order[n * size : (n + 1) * size]) for n in range(start, count))
-        return prefetched(made) if self._slow and count - start > 1 else made
+        """Shuffled sequences are batched with others of about their length."""
+        check_count("batch_size", size)
+        order, spans = self._dealt(size, None if seed is None else generator(seed))
+        made = ((self.take(order[a:b]), int(b - a)) for a, b in spans[start:])
+        slow = any(isinstance(x, Column) and x.slow for x in self.columns.values())
+        return prefetched(made) if slow else made
 
-    def _shuffled(self, size: int, random: np.random.Generator) -> Array:
-        order = random.permutation(self.rows)
-        if self._lengths is None:
-            return order
-        whole, rest = np.split(order, [len(order) // size * size])
-        pools = np.arange(len(whole)) // (_POOL * size)
-        alike = whole[np.lexsort((self._lengths[whole], pools))].reshape(-1, size)
-        return np.concatenate([random.permutation(alike).ravel(), rest])
+    def _dealt(self, size: int, random: np.random.Generator | None) -> tuple[Array, Array]:
+        """The rows in some order, and where each batch starts and ends among them."""
+        order = self.rows if random is None else random.permutation(self.rows)
+        starts = np.arange(0, len(order), size)
+        if self.lengths is not None and not self.pads:
+            order = order[np.argsort(-self.lengths[order], kind="stable")]
+            rising = -self.lengths[order]
+            starts = np.flatnonzero(
+                (np.arange(len(order)) - rising.searchsorted(rising)) % size == 0
+            )
+        elif self.lengths is not None and random is not None:
+            order = order[
+                np.lexsort((self.lengths[order], np.arange(len(order)) // (_POOL * size)))
+            ]
+        spans = np.stack([starts, np.append(starts[1:], len(order))], 1)
+        return order, spans if self.lengths is None or random is None else random.permutation(spans)
 
-    def _take(self, rows: Array) -> Counted:
-        batch: dict[str, Array] = {}
-        for name, x in self.columns.items():
-            if isinstance(x, Column):
-                batch |= x.take(rows)
-            else:  # `take` is the quicker, but would first copy all of a strided array.
-                batch[name] = (
-                    x if not x.ndim else x.take(rows, 0) if x.flags.c_contiguous else x[rows]
-                )
-        return batch, len(rows)
+    def take(self, rows: Array) -> dict[str, Array]:
+        """The batch of these rows of the columns."""
+        return {name: _take(column, rows) for name, column in self.columns.items()}
 
-    def subset(self, positions: Array | slice) -> Examples:
+    def subset(self, positions: Array | slice) -> Self:
         """Some of the examples, in the order given. Nothing is copied."""
         chosen = copy.copy(self)
         chosen.rows = self.rows[positions]
         return chosen
 
-    def by_length(self) -> Examples:
+    def by_length(self) -> Self:
         """The same examples, in the order that needs the least padding: the longest first."""
-        if self._lengths is None:
+        if self.lengths is None:
             return self
-        return self.subset(np.argsort(-self._lengths[self.rows], kind="stable"))
+        return self.subset(np.argsort(-self.lengths[self.rows], kind="stable"))
 
-    def split(self, fraction: float, seed: Seed = 0) -> tuple[Examples, Examples]:
+    def split(self, fraction: float, seed: Seed = 0) -> tuple[Self, Self]:
         kept, held = split_positions(len(self), fraction, seed)
         return self.subset(kept), self.subset(held).by_length()
 
@@ -135,3 +160,14 @@ def _as_column(name: str, data: Any) -> Array | Column:
     if array.dtype.hasobject and not array.ndim:
         raise InputError(f"{name!r} is no array of numbers to cut in batches; use Trainer.step")
     return array
+
+
+def _take(column: Array | Column, rows: Array) -> Array:
+    if isinstance(column, Column):
+        return column.take(rows)
+    if not column.ndim:
+        return column
+    # `take` is the quicker, but it starts by copying the whole of any other array.
+    return (
+        column.take(rows, 0) if column.flags.c_contiguous and column.flags.aligned else column[rows]
+    )

@@ -3,25 +3,27 @@
 import zipfile
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from onnxgrad.dtypes import BF16, F32, STORAGE, Array
+from onnxgrad.data import spool
+from onnxgrad.dtypes import BF16, F32, STORAGE, U8, Array
 from onnxgrad.errors import FileError, InputError
 from onnxgrad.files import replacing
 
 _UNSPELLED = STORAGE | {BF16}
+_PIECE = 1 << 24
 
 
 def read_npz(path: Path) -> dict[str, Array]:
-    """Pickled objects are refused: reading them would run the file's code."""
+    """Large arrays stay on disk. Pickled objects are refused: they would run the file's code."""
     arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
-            for entry in archive.namelist():
-                with archive.open(entry) as file:
-                    arrays[entry.removesuffix(".npy")] = np.lib.format.read_array(file)
+            for entry in archive.infolist():
+                arrays[entry.filename.removesuffix(".npy")] = _read_entry(path, archive, entry)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
@@ -29,8 +31,38 @@ def read_npz(path: Path) -> dict[str, Array]:
             f"{path} is not a whole .npz file; make one with numpy.savez(path, name=array, ...)"
         ) from error
     except ValueError as error:
-        raise InputError(f"{entry!r} in {path} is not an array of numbers: {error}") from error
+        raise InputError(
+            f"{entry.filename!r} in {path} is not an array of numbers: {error}"
+        ) from error
     return arrays
+
+
+def _read_entry(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Array:
+    with archive.open(entry) as file:
+        if entry.file_size <= spool.IN_MEMORY:
+            return np.lib.format.read_array(file)
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        shape, by_columns, dtype = (
+            np.lib.format.read_array_header_1_0(file)
+            if is_first_version
+            else np.lib.format.read_array_header_2_0(file)
+        )
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects")
+        if entry.compress_type == zipfile.ZIP_STORED:
+            contents = _stored(path, entry)[file.tell() :]
+        else:
+            contents = spool.spooled(iter(partial(file.read, _PIECE), b""))
+    return contents.view(dtype).reshape(shape, order="F" if by_columns else "C")
+
+
+def _stored(path: Path, entry: zipfile.ZipInfo) -> Array:
+    """An entry's bytes follow its header: 30 bytes that end in the sizes of two further fields."""
+    rest = np.asarray(np.memmap(path, U8, "r", entry.header_offset))
+    contents = rest[30 + int(rest[26:30].view("<u2").sum()) :][: entry.file_size]
+    if zlib.crc32(contents.data) != entry.CRC:
+        raise zipfile.BadZipFile
+    return contents
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:

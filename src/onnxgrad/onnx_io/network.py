@@ -13,6 +13,9 @@ from onnxgrad.dtypes import Array, DType
 from onnxgrad.onnx_io.registry import Definition
 from onnxgrad.ops import Parameter
 
+#: The key in the metadata of the names of the classes, which go with the head.
+CLASSES = "onnxgrad.classes"
+
 
 class Weight(Parameter):
     """A parameter of a file. Only a trainer of that model trains it: a teacher stays as it is."""

@@ -33,6 +33,11 @@ def logits_behind(scores: Tensor) -> tuple[Tensor, Ending | None]:
     return (scores, None) if found is None else (as_scores(found[0]), found[1])
 
 
+def is_squashed(scores: Tensor) -> bool:
+    """Whether they come from such an activation."""
+    return _behind(scores.value) is not None
+
+
 def _behind(value: Value) -> tuple[Tensor, Ending] | None:
     match value:
         case Value(Softmax(), [x]):

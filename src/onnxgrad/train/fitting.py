@@ -11,7 +11,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from onnxgrad.data import Dataset, as_dataset, check_count
+from onnxgrad.counts import check_count
+from onnxgrad.data import Dataset, as_dataset
 from onnxgrad.dtypes import Array
 from onnxgrad.errors import ArgumentError, CheckpointError, InputError
 from onnxgrad.names import listed

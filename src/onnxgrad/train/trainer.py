@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from onnxgrad.data import as_dataset, check_count
+from onnxgrad.counts import check_count
+from onnxgrad.data import as_dataset
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph
 from onnxgrad.model import Model

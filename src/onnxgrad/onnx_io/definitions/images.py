@@ -20,7 +20,7 @@ def _decode(encoded: Array, pixel_format: str) -> list[Array]:
     try:
         from PIL import Image
     except ImportError as error:
-        raise UnsupportedError("ImageDecoder needs pillow: pip install pillow") from error
+        raise UnsupportedError("ImageDecoder needs pillow: pip install 'onnxgrad[data]'") from error
     grey = pixel_format == "Grayscale"
     try:
         with Image.open(io.BytesIO(encoded.tobytes()), formats=_FORMATS) as image:

@@ -1,0 +1,175 @@
+"""The order of a classifier's classes, and labels as positions in it."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.data.preprocessing import Preparation, beside, config
+from onnxgrad.dtypes import I64, Array
+from onnxgrad.errors import ArgumentError, InputError, ModelError
+from onnxgrad.model import Model
+from onnxgrad.names import listed
+from onnxgrad.onnx_io.network import CLASSES
+from onnxgrad.ops.class_losses import IGNORED
+
+#: What programs write for a value that they do not have.
+MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>", "\\n"})
+_OTHER_TOOLS_KEYS = ("id2label", "labels", "classes", "class_names", "names")
+_WHOLE = re.compile(r"([-+]?(?:0|[1-9][0-9]{0,17}))(?:[.,]0+)?")
+_SHOWN = 20
+
+
+def class_names(model: Model, count: int | None) -> list[str] | None:
+    """The names of the model's `count` classes, from its metadata or else its config.json."""
+    return _in_metadata(model, count) or _in_config(model, count)
+
+
+def _in_metadata(model: Model, count: int | None) -> list[str] | None:
+    if CLASSES in model.metadata:
+        if (own := _names(_literal(model.metadata[CLASSES]), None)) is None:
+            raise ModelError(f"the model's metadata {CLASSES!r} is not a JSON list of names")
+        return _names(own, count)
+    others = (model.metadata.get(key, "") for key in _OTHER_TOOLS_KEYS)
+    found = (_names(_literal(text) or text.split(","), count) for text in others if text)
+    return None if _has_new_head(model) else next(filter(None, found), None)
+
+
+def _in_config(model: Model, count: int | None) -> list[str] | None:
+    if _has_new_head(model) or CLASSES in model.metadata:
+        return None
+    return _names(config(beside(model, "config.json")).get("id2label"), count)
+
+
+def _has_new_head(model: Model) -> bool:
+    adapters = {name for x in model.network.edits.adapters for name in (x.down, x.up)}
+    return not adapters.issuperset(model.added)
+
+
+def _literal(text: str) -> Any:
+    """Some exporters write JSON, and others Python's `repr`."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, RecursionError, TypeError):
+            continue
+    return None
+
+
+def _names(found: Any, count: int | None) -> list[str] | None:
+    if isinstance(found, dict):
+        found = [found.get(n, found.get(str(n))) for n in range(len(found))]
+    if not isinstance(found, list | tuple) or None in found or count not in (None, len(found)):
+        return None
+    is_unnamed = all(name == f"LABEL_{n}" for n, name in enumerate(found))
+    return numbered(len(found)) if is_unnamed else list(map(str, found))
+
+
+def numbered(count: int) -> list[str]:
+    return list(map(str, range(count)))
+
+
+def canonical(label: str) -> str:
+    """Spreadsheets respell numbers and truth values: 1 as 1.0, true as TRUE."""
+    label = label.strip()
+    if whole := _WHOLE.fullmatch(label):
+        return str(int(whole[1]))
+    return label.lower() if label.lower() in ("true", "false") else label
+
+
+def class_numbers(
+    job: Preparation,
+    words: Sequence[str],
+    codes: Array,
+    count: int | None,
+    where: Callable[[int], str],
+) -> tuple[Array, list[str]]:
+    """Row n has the label `words[codes[n]]`. `count` is how many classes the model tells apart."""
+    labels = list(map(canonical, words))
+
+    def first(label: str) -> str:
+        return where(int(np.isin(codes, [n for n, x in enumerate(labels) if x == label]).argmax()))
+
+    classes, source = _declared(job, count)
+    for label in labels:
+        if label.casefold() in MISSING and label not in (classes or ()):
+            raise InputError(
+                f"{first(label)}: the label is missing ({label!r}). Fill it in or remove the row; "
+                "if it is a class, list the classes with --labels"
+            )
+    if classes is None:
+        classes, source = _sorted(set(labels) - {str(IGNORED)}), "the sorted labels"
+        if count is not None and (len(classes) != count and all(map(_WHOLE.fullmatch, classes))):
+            classes, source = numbered(count), "the outputs' numbers"
+        if count not in (None, len(classes)):
+            rarest = labels[int(np.bincount(codes).argmin())]
+            raise InputError(
+                f"the model tells {count} classes apart, but the data has {len(classes)}: "
+                f"{listed(classes)}. The rarest is {rarest!r} ({first(rarest)}). For a new head, "
+                f"add --classes {len(classes)}"
+                + ("; or name all its classes with --labels" if len(classes) < (count or 0) else "")
+            )
+    positions = _positions(classes)
+    found = [positions.get(x, positions.get(x.casefold())) for x in labels]
+    if None in found:
+        label = labels[found.index(None)]
+        raise InputError(
+            f"{first(label)}: the label {label!r} is none of the classes {listed(classes)}, which "
+            f"come from {source}. For other classes, put a new head on the model with --classes"
+        )
+    job.entries[CLASSES] = json.dumps(classes)
+    shown = f"0 to {len(classes) - 1}" if classes == numbered(len(classes)) else None
+    job.notes.append(f"classes, from {source}: {shown or listed(classes, _SHOWN)}")
+    return np.array(found, I64)[codes], classes
+
+
+def name_classes(job: Preparation) -> None:
+    """With no labels to read, `labels` only names the model's outputs."""
+    if job.options.labels is not None:
+        job.entries[CLASSES] = json.dumps(_declared(job, None)[0])
+
+
+def _declared(job: Preparation, count: int | None) -> tuple[list[str] | None, str]:
+    saved, given = _in_metadata(job.model, count), job.options.labels
+    if given is None:
+        if saved is not None:
+            return saved, "the model's metadata"
+        named = _in_config(job.model, count)
+        return None if named == numbered(len(named or ())) else named, "config.json"
+    given = [canonical(str(name)) for name in given]
+    if len(set(given)) != len(given) or "" in given:
+        raise ArgumentError(f"--labels names each class once, unlike {listed(given, _SHOWN)}")
+    if count not in (None, len(given)):
+        raise ArgumentError(
+            f"--labels names {len(given)} classes, but the model tells {count} apart; for a new "
+            f"head, add --classes {len(given)}"
+        )
+    if saved not in (None, given, numbered(len(given))):
+        raise ArgumentError(
+            f"the model's metadata has its classes as {listed(saved or (), _SHOWN)}, unlike "
+            f"--labels. Leave that out, or put a new head on the model with --classes {len(given)}"
+        )
+    return given, "--labels"
+
+
+def _sorted(labels: set[str]) -> list[str]:
+    try:
+        return sorted(labels, key=lambda label: (float(label), label))
+    except ValueError:
+        return sorted(labels)
+
+
+def _positions(classes: Sequence[str]) -> dict[str, int]:
+    """A class goes by its name; also in another letter case or by number, if that is no other's."""
+    names = list(map(canonical, classes))
+    found = {str(IGNORED): IGNORED}
+    if not any(map(_WHOLE.fullmatch, names)):
+        found |= {str(n): n for n in range(len(names))}
+    if len({name.casefold() for name in names}) == len(set(names)):
+        found |= {name.casefold(): n for n, name in enumerate(names)}
+    return found | {name: n for n, name in enumerate(names)}

@@ -1,0 +1,46 @@
+"""Finding out what padding does to a model, by trying it on one sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxgrad.data.examples import Examples, Ragged
+from onnxgrad.dtypes import F64, Array
+from onnxgrad.model import Model
+
+_TOLERANCE = 1e-3
+
+
+def with_and_without(
+    model: Model, examples: Examples, outputs: Sequence[str] | None = None
+) -> dict[str, tuple[Array, Array]]:
+    """Each output for the shortest sequence, padded and not. Nothing if all have one length."""
+    lengths = examples.lengths
+    if lengths is None or lengths.min() == lengths.max():
+        return {}
+    rows = np.full(2, lengths.argmin())  # A batch of one would be compiled apart.
+    width = int(min(2 * lengths.min() + 8, lengths.max()))
+    plain = {name: x for name, x in examples.take(rows).items() if name in model.network.inputs}
+    padded = plain | {
+        name: replace(column, width=width).take(rows)
+        for name, column in examples.columns.items()
+        if name in plain and isinstance(column, Ragged) and plain[name].shape[1] == lengths.min()
+    }
+    training = False if any(x.op_type == "Dropout" for x in model.network.nodes) else None
+    longer, shorter = (model.run(x, outputs, training) for x in (padded, plain))
+    return {x: (longer[x], y) for x, y in shorter.items() if isinstance(y, np.ndarray)}
+
+
+def is_harmless(model: Model, examples: Examples) -> bool:
+    """Having a mask is no proof: a model may pool over the padding, or read its last position."""
+    for longer, shorter in with_and_without(model, examples).values():
+        if shorter.dtype.hasobject:
+            return False
+        shared = longer[tuple(map(slice, shorter.shape))].astype(F64)
+        scale = np.abs(shared).max(initial=0)
+        if not np.allclose(shared, shorter.astype(F64), 0, _TOLERANCE * scale):
+            return False
+    return True

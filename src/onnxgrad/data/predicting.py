@@ -1,0 +1,108 @@
+"""Running a model over a data set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.data import padding
+from onnxgrad.data.classes import class_names
+from onnxgrad.data.examples import Examples
+from onnxgrad.data.spool import Spool, spooled
+from onnxgrad.dtypes import F64, FLOATS, Array
+from onnxgrad.errors import ShapeError
+from onnxgrad.model import Model
+from onnxgrad.ops.logits import is_squashed
+
+_GATHERED_AT_ONCE = 1 << 24
+
+
+def predict(
+    model: Model,
+    examples: Examples,
+    batch_size: int = 32,
+    outputs: Sequence[str] | None = None,
+    *,
+    after_batch: Callable[[], None] = lambda: None,
+) -> dict[str, Array]:
+    """The outputs, with a row for each example. One for each token is 0 past a text's end."""
+    order = np.arange(len(examples))
+    lengths = None if examples.lengths is None else examples.lengths[examples.rows]
+    if lengths is not None:
+        order = np.argsort(-lengths, kind="stable")
+    token_axes = {
+        name: [axis for axis, n in enumerate(a.shape) if n != b.shape[axis]]
+        for name, (a, b) in padding.with_and_without(model, examples, outputs).items()
+    }
+    spools: dict[str, Spool] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    done = 0
+    for batch, count in examples.subset(order).batches(batch_size):
+        inputs = {name: x for name, x in batch.items() if name in model.network.inputs}
+        for name, y in model.run(inputs, outputs).items():
+            shape = shapes.setdefault(name, np.shape(y)[1:])  # The first batch is the longest.
+            if lengths is not None and token_axes.get(name) and len(y) == count:
+                y = _unpadded(y, token_axes[name], lengths[order[done : done + count]], shape)
+            if np.shape(y) != (count, *shape):
+                raise ShapeError(
+                    f"{name!r} has no row of one shape for each example, so it cannot be computed "
+                    "in batches"
+                )
+            spools.setdefault(name, Spool()).append(y)
+        done += count
+        after_batch()
+    found = {name: spool.joined() for name, spool in spools.items()}
+    return found if lengths is None else {x: _rows(y, order.argsort()) for x, y in found.items()}
+
+
+def _unpadded(y: Array, axes: list[int], lengths: Array, shape: tuple[int, ...]) -> Array:
+    kept = np.zeros((len(y), *shape), y.dtype)
+    for n, padded in enumerate(lengths.max() - lengths):
+        own = [slice(extent - padded * (axis in axes)) for axis, extent in enumerate(y.shape)]
+        kept[n][tuple(own[1:])] = y[n][tuple(own[1:])]
+    return kept
+
+
+def _rows(array: Array, rows: Array) -> Array:
+    pieces = np.array_split(rows, array.nbytes // _GATHERED_AT_ONCE + 1)
+    return spooled(array[piece] for piece in pieces)
+
+
+def classify(model: Model, examples: Examples, scores: Array) -> tuple[Array, Array] | None:
+    """From the first output that `predict` gave: each example's class by name, and its probability.
+
+    None if the model has no classes.
+    """
+    if scores.dtype not in FLOATS or not scores.ndim or sum(n > 1 for n in scores.shape[1:]) > 1:
+        return None
+    scores = scores.reshape(len(scores), -1)
+    names = class_names(model, max(scores.shape[1], 2))
+    if names is None:
+        return None
+    scores = scores.astype(F64)
+    could_be_chances = scores.min() >= 0 and scores.max() <= 1
+    are_chances = could_be_chances and is_squashed(first_output(model, examples)[0])
+    if scores.shape[1] == 1:
+        scores = np.hstack([1 - scores if are_chances else np.zeros_like(scores), scores])
+    if not are_chances:
+        scores = np.exp(scores - np.logaddexp.reduce(scores, 1, keepdims=True))
+    return np.array(names)[scores.argmax(1)], scores.max(1)
+
+
+def prediction(model: Model) -> str:
+    """The name of the output that losses look at. Some give their chosen label before it."""
+    floats = (name for name, port in model.outputs.items() if port.dtype in FLOATS)
+    return next(floats, next(iter(model.outputs)))
+
+
+def first_output(model: Model, examples: Examples) -> tuple[Any, int]:
+    """Traced, not computed, for a small batch; and the size of that batch."""
+    declared = (port.shape[0] for port in model.inputs.values() if port.shape)
+    size = next((n for n in declared if isinstance(n, int) and n > 1), 2)
+    batch = examples.take(
+        np.full(size, 0 if examples.lengths is None else examples.lengths.argmax())
+    )
+    first = prediction(model)
+    return model({x: batch[x] for x in batch if x in model.network.inputs}, [first])[first], size

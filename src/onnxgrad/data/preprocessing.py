@@ -1,0 +1,128 @@
+"""How data becomes a model's inputs: what the caller says, what the model remembers in its
+metadata, and what the files beside it say. docs/data.md describes the metadata."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxgrad.errors import Error, FileError, InputError, ModelError, UnsupportedError
+from onnxgrad.model import Model
+from onnxgrad.names import as_names
+from onnxgrad.onnx_io import Port
+
+VERSION = 1
+PREPROCESSING, TOKENIZER = "onnxgrad.preprocessing", "onnxgrad.tokenizer"
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the caller says. None leaves it to the model."""
+
+    labels: Sequence[str] | None = None
+    columns: Sequence[str] | None = None
+    ignore: Sequence[str] | None = None
+    tokenizer: Path | None = None
+    max_length: int | None = None
+    image_size: int | Sequence[int] | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    decimal: str | None = None
+    encoding: str = "utf-8"
+
+
+@dataclass
+class Preparation:
+    """The reading of one file for one model."""
+
+    model: Model
+    options: Options
+    labelled: bool | None
+    #: Entries that the loss takes by these names, if the data has them.
+    wanted: Sequence[str] = ()
+    #: The sections of the model's metadata. Readers put here what they settle.
+    settings: dict[str, Any] = field(init=False)
+    #: Further entries for the metadata.
+    entries: dict[str, str] = field(default_factory=dict)
+    #: What was settled, in words.
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.settings = _saved(self.model)
+
+    def remember(self) -> None:
+        self.model.metadata.update(self.entries, **{PREPROCESSING: json.dumps(self.settings)})
+
+    def unfed(self, fed: Sequence[str]) -> list[Port]:
+        """The inputs that the data must still feed."""
+        done = {*fed, *self.model.filled(fed)}
+        return [x for name, x in self.model.network.required.items() if name not in done]
+
+
+def _saved(model: Model) -> dict[str, Any]:
+    try:
+        settings: dict[str, Any] = json.loads(
+            model.metadata.get(PREPROCESSING, json.dumps({"version": VERSION}))
+        )
+        is_newer = settings["version"] > VERSION
+        if not is_newer:
+            _check_form(settings)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise damaged(error) from error
+    if is_newer:
+        raise UnsupportedError(
+            f"the model's preprocessing is of version {settings['version']}, and this onnxgrad "
+            f"reads version {VERSION}; upgrade it"
+        )
+    return settings
+
+
+def _check_form(settings: dict[str, Any]) -> None:
+    for names in (settings.get("target", "none"), *settings.get("columns", {}).values()):
+        if not as_names(names):
+            raise ValueError("a list of columns is empty")
+    for number in settings.get("text", {}).values():
+        operator.index(number)
+
+
+def damaged(error: Exception) -> ModelError:
+    return ModelError(f"the model's metadata {PREPROCESSING!r} is damaged: {error!r}")
+
+
+def beside(model: Model, name: str) -> Path | None:
+    """A file in the model's folder; or in the one above `onnx/`, where model hubs have it."""
+    if not model.network.paths:
+        return None
+    folder = model.network.paths[0].absolute().parent
+    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
+    return next((x / name for x in folders if (x / name).is_file()), None)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text") from None
+
+
+def config(path: Path | None) -> dict[str, Any]:
+    """The settings in a JSON file, if there is one."""
+    if path is None or not path.is_file():
+        return {}
+    try:
+        found = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not JSON: {error}") from None
+    return found if isinstance(found, dict) else {}
+
+
+def need(module: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise Error(f"reading {purpose} needs more packages: pip install 'onnxgrad[data]'")

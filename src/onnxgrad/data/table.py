@@ -1,0 +1,182 @@
+"""Tables, whatever file they came from; and Parquet, JSON Lines and plain lines as tables."""
+
+from __future__ import annotations
+
+import io
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from onnxgrad.data.spool import Spool
+from onnxgrad.dtypes import Array
+from onnxgrad.errors import ArgumentError, Error, FileError, InputError
+from onnxgrad.names import listed, near
+
+#: How many bytes of a file are parsed at a time.
+BLOCK = 1 << 24
+
+
+def folded(name: str) -> str:
+    """Names of columns match whatever their letter case, spaces and underscores."""
+    return re.sub(r"[\s_\-\u200b\ufeff]+", "_", name.casefold()).strip("_")
+
+
+@dataclass
+class Table:
+    path: Path
+    cells: Any  #: An Arrow table. A large one is mapped from a temporary file.
+    rows: Array  #: The number of each row, as a spreadsheet or an editor shows it.
+    delimiter: str | None = None
+    skipped: int = 0  #: How many rows above the header held something.
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.cells.column_names)
+
+    def find(self, name: str) -> str | None:
+        """The table's own spelling of a column's name."""
+        found = [x for x in self.names if x == name] or [
+            x for x in self.names if folded(x) == folded(name)
+        ]
+        if len(found) > 1:
+            raise InputError(f"{self.path} has several columns of one name: {listed(found)}")
+        return found[0] if found else None
+
+    def require(self, name: str) -> str:
+        if (found := self.find(name)) is None:
+            raise InputError(f"{self.path} has no column {name!r}; {near(name, self.names)}")
+        return found
+
+    def where(self, position: int, column: str) -> str:
+        return f"{self.path}, row {self.rows[position]}, column {column!r}"
+
+
+def joined(path: Path, pieces: Iterable[tuple[Any, Array]]) -> Table:
+    """From Arrow tables, each with the numbers of its rows."""
+    spool, ends, numbers = Spool(), [0], []
+    for piece, rows in pieces:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, piece.schema) as writer:
+            writer.write(piece)
+        spool.append(contents := sink.getvalue())
+        ends.append(ends[-1] + contents.size)
+        numbers.append(rows)
+    if not any(map(len, numbers)):
+        raise InputError(f"{path} has no examples")
+    whole = pa.py_buffer(spool.joined())
+    tables = [pa.ipc.open_stream(whole[start:]).read_all() for start in ends[:-1]]
+    return Table(
+        path, pa.concat_tables(tables, promote_options="permissive"), np.concatenate(numbers)
+    )
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except pa.ArrowException as error:
+        raise InputError(f"{path} cannot be read as {kind}: {error}") from error
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def text_lines(path: Path, encoding: str) -> Iterator[Iterator[str]]:
+    """A file's lines, with their ends. Its name says whether it is compressed."""
+    count = 0
+
+    def counted(file: IO[str]) -> Iterator[str]:
+        nonlocal count
+        for count, line in enumerate(file, 1):  # noqa: B007
+            yield line
+
+    try:
+        with pa.input_stream(path) as raw:
+            codec = "utf-8-sig" if encoding == "utf-8" else encoding
+            yield counted(io.TextIOWrapper(raw, codec, newline=""))
+    except UnicodeError as error:
+        before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+        line = count + before.count(b"\n") + 1
+        raise InputError(
+            f"{path}, line {line}: this is not {encoding} text. Save the file as UTF-8, or give "
+            "its --encoding, such as cp1252 or utf-16"
+        ) from None
+    except LookupError as error:
+        raise ArgumentError(f"there is no encoding {encoding!r}") from error
+
+
+def _blocks_of_lines(path: Path, encoding: str) -> Iterator[tuple[list[str], Array]]:
+    """The lines that are not blank, and their numbers."""
+    block, numbers, size = [], [], 0
+    with text_lines(path, encoding) as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.isspace():
+                block.append(line)
+                numbers.append(number)
+                size += len(line)
+            if size > BLOCK:
+                yield block, np.array(numbers)
+                block, numbers, size = [], [], 0
+    if block:
+        yield block, np.array(numbers)
+
+
+def read_lines(path: Path, encoding: str) -> Table:
+    """One text a line, as the column "text"."""
+    blocks = _blocks_of_lines(path, encoding)
+    with reading(path, "text"):
+        return joined(
+            path, ((pa.table({"text": [x.rstrip("\r\n") for x in a]}), b) for a, b in blocks)
+        )
+
+
+def read_json_lines(path: Path, encoding: str) -> Table:
+    from pyarrow import json
+
+    def attempt(lines: list[str]) -> Any:
+        """A table, or why there is none."""
+        contents = "".join(lines).encode()
+        try:
+            return json.read_json(pa.BufferReader(contents), json.ReadOptions(False, len(contents)))
+        except pa.ArrowInvalid as error:
+            return str(error).partition(" in row ")[0].rstrip(".")
+
+    def parsed(lines: list[str], numbers: Array) -> tuple[Any, Array]:
+        def fails(last: int) -> bool:
+            found = attempt(lines[: last + 1])
+            return isinstance(found, str) or len(found) != last + 1
+
+        if not isinstance(piece := attempt(lines), str) and len(piece) == len(lines):
+            return piece, numbers
+        at = bisect_left(range(len(lines)), True, key=fails)  # Arrow does not always say where.
+        why = attempt(lines[: at + 1])
+        raise InputError(
+            f"{path}, row {numbers[at]}: {why if isinstance(why, str) else 'not one object'}. In "
+            "JSON Lines each line is one object, a key's values have one type, and NaN is no value"
+        )
+
+    with reading(path, "JSON Lines"):
+        return joined(path, (parsed(*block) for block in _blocks_of_lines(path, encoding)))
+
+
+def read_parquet(path: Path) -> Table:
+    from pyarrow import parquet
+
+    def pieces() -> Iterator[tuple[Any, Array]]:
+        with parquet.ParquetFile(path) as file:
+            done = 0
+            for piece in file.iter_batches(1 << 14):
+                yield piece, done + 1 + np.arange(len(piece))
+                done += len(piece)
+
+    with reading(path, "Parquet"):
+        return joined(path, pieces())
