@@ -165,7 +165,7 @@ def test_later_tables_are_matched_to_the_saved_columns_by_name(read, tmp_path):
     model = og.load(tmp_path / "m.onnx")
     data = read("note,D,A,b c\nhello,3,1,2\n", model, labelled=False)
     assert data.columns["x"].tolist() == [[1, 2, 3]] and data.target is None
-    with pytest.raises(og.InputError, match="(?i)no column 'd', which fed 'x' in training"):
+    with pytest.raises(og.InputError, match=r"(?i)no column 'd', which fed 'x' in training"):
         read("a,b c,e\n1,2,3\n", model, labelled=False)
 
 
