@@ -10,6 +10,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from support import normal
 
+import onnxgrad as og
+
 onnxruntime.set_default_logger_severity(4)
 
 
@@ -21,10 +23,10 @@ def onnx_model(graph, opset=17, domains="", **weights):
     return model
 
 
-def session_of(model):
+def session_of(model, level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = level
     source = model.SerializeToString() if hasattr(model, "graph") else str(model)
     return onnxruntime.InferenceSession(source, options)
 
@@ -39,6 +41,22 @@ def checked(model, folder, **options):
     model.save(path := folder / "saved.onnx", **options)
     onnx.checker.check_model(path, full_check=True)
     return onnx.load(path)
+
+
+def exported(function, folder, inputs, dynamic_axes=None):
+    """A function that runs the checked export in onnxruntime, with all its optimisations."""
+    og.export(function, path := folder / "exported.onnx", inputs, dynamic_axes)
+    onnx.checker.check_model(path, full_check=True)
+    session = session_of(path, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL)
+
+    def run(feeds):
+        return dict(
+            zip([y.name for y in session.get_outputs()], session.run(None, feeds), strict=True)
+        )
+
+    run.model = onnx.load(path)
+    run.op_types = [node.op_type for node in run.model.graph.node]
+    return run
 
 
 class Erf(OpRun):

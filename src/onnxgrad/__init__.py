@@ -16,6 +16,7 @@ from onnxgrad.errors import (
     TraceError,
     UnsupportedError,
 )
+from onnxgrad.exporting import export
 from onnxgrad.model import Model, load
 from onnxgrad.onnx_io import onnx_op
 from onnxgrad.ops import (
@@ -154,6 +155,7 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "export",
     "flip",
     "floor",
     "full",

@@ -18,6 +18,7 @@ from onnxgrad.monte_carlo import Sample, moments
 from onnxgrad.names import as_names, near
 from onnxgrad.onnx_io import Network, feeds, filling
 from onnxgrad.onnx_io.execute import stored_value
+from onnxgrad.onnx_io.export import spliced
 from onnxgrad.onnx_io.values import Strings
 from onnxgrad.ops import DataDependent, Tensor, context
 from onnxgrad.runtime import Engine, Function
@@ -60,8 +61,12 @@ class Model(ModelFile):
     ) -> dict[str, Tensor]:
         """The model as a function of tensors. Its Dropout nodes drop inside `og.training`."""
         names = self._known(outputs, self.network.outputs)
-        tensors = self.tensors(inputs)
-        return {name: tree.map_leaves(ops.tensor, tensors[name]) for name in names}
+
+        def apply(fed: dict[str, Tensor]) -> dict[str, Tensor]:
+            tensors = self._execute(fed, {}, ())
+            return {name: tree.map_leaves(ops.tensor, tensors[name]) for name in names}
+
+        return spliced.call(self.network, self._fed(inputs), names, apply)
 
     def tensors(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Every named tensor of the graph. Only those that are used are ever computed."""
@@ -194,7 +199,9 @@ class Model(ModelFile):
         feeds.check_names(self.network, feeds.as_mapping(inputs))
         ports = self.network.inputs
         fed = {name: feeds.as_traced(ports[name], data) for name, data in inputs.items()}
-        return fed | filling.fill(self.network, fed)
+        fed |= filling.fill(self.network, fed)
+        spliced.note(self.network, fed)
+        return fed
 
     def _execute(
         self, fed: dict[str, Tensor], replaced: dict[str, Tensor], watched: Collection[str]

@@ -1,6 +1,6 @@
 """Walks over a `ModelProto`, which reading and writing must do in the same order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 
@@ -26,6 +26,16 @@ def needs(node: NodeProto) -> Iterator[str]:
         yield from (x.name for x in graph.output)
         for inner in graph.node:
             yield from needs(inner)
+
+
+def needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    """Those of the nodes, which are in order, that the outputs depend on."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            wanted.update(filter(None, needs(node)))
+            kept.append(node)
+    return kept[::-1]
 
 
 def rename_needs(node: NodeProto, old: str, new: str) -> None:

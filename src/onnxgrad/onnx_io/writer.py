@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
@@ -26,37 +27,48 @@ _PAGE = 4096
 
 
 def write_network(network: Network, path: Path, keep_dropout: bool) -> None:
-    if path.resolve() in network.paths[1:]:
-        raise FileError(f"{path} holds the weights of {network.paths[0]}; save under another name")
     network = merged(with_live_dropout(network) if keep_dropout else network)
     model = ModelProto.FromString(network.skeleton)
-    _set_metadata(model, network.metadata)
-    sizes = [stored.array.size * stored.dtype.itemsize for stored in network.tensors]
-    too_large = len(network.skeleton) + sum(sizes) > PROTO_LIMIT
+    tensors = list(zip(protos.tensors(model), network.tensors, strict=True))
+    _set_inference_mode(model, keep_dropout)
+    write_file(model, tensors, network.metadata, path, [network.paths])
+
+
+def write_file(
+    model: ModelProto,
+    tensors: Sequence[tuple[TensorProto, Stored]],
+    metadata: Mapping[str, str],
+    path: Path,
+    sources: Sequence[Sequence[Path]],
+) -> None:
+    """Fill the model's empty `tensors`. `sources` has the `paths` of each network behind it."""
+    for first, *others in filter(None, sources):
+        if path.resolve() in others:
+            raise FileError(f"{path} holds the weights of {first}; save under another name")
+    _set_metadata(model, metadata)
+    sizes = [stored.array.size * stored.dtype.itemsize for _, stored in tensors]
+    too_large = model.ByteSize() + sum(sizes) > PROTO_LIMIT
     outside = [
         stored.external or (too_large and size >= SMALL_TENSOR)
-        for stored, size in zip(network.tensors, sizes, strict=True)
+        for (_, stored), size in zip(tensors, sizes, strict=True)
     ]
-    data_path = _data_path(network, path)
+    data_path = _data_path(sources, path)
     # Both files are written in full before either takes the place of an old one.
     with ExitStack() as files:
         file = files.enter_context(replacing(path))
         data = files.enter_context(replacing(data_path)) if any(outside) else None
-        for tensor, stored, is_outside in zip(
-            protos.tensors(model), network.tensors, outside, strict=True
-        ):
+        for (tensor, stored), is_outside in zip(tensors, outside, strict=True):
             if stored.dtype.hasobject:
                 tensor.string_data.extend(numpy_helper.from_array(stored.array).string_data)
             elif data and is_outside:
                 _append(tensor, _in_file_type(stored), data, data_path.name)
             else:
                 tensor.raw_data = _in_file_type(stored).tobytes()
-        _set_inference_mode(model, keep_dropout)
         file.write(model.SerializeToString())
         file.flush()
 
 
-def _set_metadata(model: ModelProto, metadata: dict[str, str]) -> None:
+def _set_metadata(model: ModelProto, metadata: Mapping[str, str]) -> None:
     del model.metadata_props[:]
     for key, value in metadata.items():
         if not (isinstance(key, str) and isinstance(value, str)):
@@ -67,10 +79,11 @@ def _set_metadata(model: ModelProto, metadata: dict[str, str]) -> None:
             raise ArgumentError(f"the metadata {key!r} cannot be written as UTF-8") from error
 
 
-def _data_path(network: Network, path: Path) -> Path:
-    """`b.onnx.data` for `b.onnx`, unless the file that was loaded keeps its own data there."""
-    is_source = bool(network.paths) and path.resolve() == network.paths[0].resolve()
-    taken = [] if is_source else network.paths[1:]
+def _data_path(sources: Sequence[Sequence[Path]], path: Path) -> Path:
+    """`b.onnx.data` for `b.onnx`, unless another file that was loaded keeps its own data there."""
+    taken = [
+        x for paths in sources if paths and paths[0].resolve() != path.resolve() for x in paths[1:]
+    ]
     names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
     return next(path.parent / name for name in names if (path.parent / name).resolve() not in taken)
 

@@ -155,6 +155,7 @@ from onnxgrad.ops.reductions import (
     reduce_prod,
     reduce_sum,
 )
+from onnxgrad.ops.shifts import shift_left, shift_right
 from onnxgrad.ops.static import carries_gradient, is_static, static_value
 from onnxgrad.ops.subscripts import pick, slice_like_python, subscript
 from onnxgrad.ops.transcendental import Erf, Sqrt, cos, erf, exp, log, log1p, sin, sqrt, tanh

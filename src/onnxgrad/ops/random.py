@@ -23,7 +23,9 @@ _PARITY = 0x1BD11BDA
 
 
 def _convert(x: Any, dtype: DType) -> Any:
-    return x.to(dtype) if isinstance(x, Vec) else np.asarray(x).astype(dtype)
+    if isinstance(x, Vec):
+        return x.to(dtype)
+    return (x if isinstance(x, Tensor) else np.asarray(x)).astype(dtype)
 
 
 def _rotate(x: Any, bits: int) -> Any:
@@ -35,7 +37,7 @@ def _words(x: Any) -> tuple[Any, Any]:
 
 
 def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), on uint32 arrays or kernel values."""
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), on uint32 arrays, tensors or `Vec`s."""
     keys = (*key, key[0] ^ key[1] ^ _PARITY)
     a, b = counter[0] + keys[0], counter[1] + keys[1]
     for group in range(1, 6):
@@ -46,6 +48,11 @@ def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
     return a, b
 
 
+def random_words(key: Any, counter: Any) -> tuple[Any, Any]:
+    """One block of the generator, from integers of 64 bits."""
+    return threefry(_words(key), _words(counter))
+
+
 class FoldIn(Elementwise):
     """A new 64-bit key from a key and a number."""
 
@@ -53,7 +60,7 @@ class FoldIn(Elementwise):
     cost = 75
 
     def scalar(self, key: Any, data: Any) -> Any:
-        low, high = threefry(_words(key), _words(data))
+        low, high = random_words(key, data)
         return _convert(low, U64) | (_convert(high, U64) << 32)
 
     evaluate = scalar
@@ -71,7 +78,7 @@ class Keep(Elementwise):
         return BOOL
 
     def evaluate(self, key: Array, index: Array, threshold: Array) -> Any:
-        even, odd = threefry(_words(key), _words(index >> 1))
+        even, odd = random_words(key, index >> 1)
         return np.where(index & 1, odd, even) >= threshold
 
     def scalar(self, key: Vec, index: Vec, threshold: Vec) -> Vec:
@@ -86,7 +93,7 @@ class Keep(Elementwise):
             later = bits.shuffle([index.lanes, *range(index.lanes - 1)], first.splat(index.lanes))
             bits = select((start & 1).to(BOOL), later, bits)
         else:
-            even, odd = threefry(_words(key), _words(index >> 1))
+            even, odd = random_words(key, index >> 1)
             bits = select((index & 1).to(BOOL), odd, even)
         return bits >= threshold
 

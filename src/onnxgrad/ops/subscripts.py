@@ -27,7 +27,7 @@ def slice_like_python(x: Tensor, axis: int, start: Any, stop: Any, step: Any = N
             return default
         (end,) = ops.as_shape(end)
         end = end + extent if end < 0 else end
-        return high if end >= high else low if end < low else end
+        return high if end > high else low if end < low else end
 
     first = clamped(start, low if step > 0 else high)
     span = (clamped(stop, high if step > 0 else low) - first) * (1 if step > 0 else -1)

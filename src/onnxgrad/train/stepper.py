@@ -30,7 +30,7 @@ class Stepper:
             Function,
             engine=self.model.engine,
             dynamic=feeds.dynamic_axes(self.model.network),
-            conform=partial(_conformed, self.model),
+            conform=partial(conformed, self.model),
         )
         self.measure = self._compile(step.measure)
         self._bind()
@@ -113,7 +113,7 @@ def overwrite(contents: Mapping[Parameter, Any]) -> None:
         parameter.storage[...] = array
 
 
-def _conformed(model: Model, batch: Mapping[str, Any]) -> dict[str, Array]:
+def conformed(model: Model, batch: Mapping[str, Any]) -> dict[str, Array]:
     """Float64 targets become float32, unless the model's outputs are float64."""
     wide = any(port.dtype == F64 for port in model.network.outputs.values())
     return {

@@ -21,6 +21,7 @@ _SQUASHES = {"Softmax", "LogSoftmax", "Sigmoid", "ArgMax"}
 _PASSES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Dropout"}
 _PASSES |= {"QuantizeLinear", "DequantizeLinear", *_SQUASHES}
 _SCORES = re.compile("logit|score|prob", re.IGNORECASE)
+_CLASSIFIER = re.compile("classif|lm_head", re.IGNORECASE)
 _FEATURES = re.compile("embed|hidden|feature|pool", re.IGNORECASE)
 
 
@@ -203,5 +204,6 @@ class Layers:
         layer = self.all[name]
         tables = [x.shape for x in self.all.values() if x.kind is Kind.LOOKUP]
         are_scores |= layer.shape[::-1] in tables and layer.shape[0] != layer.shape[1]
+        are_scores |= any(map(_CLASSIFIER.search, self.names_of(layer)))
         are_scores |= rank in (1, 2) and not _FEATURES.search(first)
         return layer if are_scores and layer.kind is not Kind.LOOKUP else None

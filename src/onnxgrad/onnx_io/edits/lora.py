@@ -16,6 +16,7 @@ from onnxgrad.onnx_io.edits.layers import Kind, Layer, Layers
 from onnxgrad.onnx_io.network import Adapter, Network, Stored
 from onnxgrad.onnx_io.weights import find_uses, new_weight
 
+_MULTIPLY = ("MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 _WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
 
 
@@ -45,7 +46,7 @@ def _targets(layers: Layers, patterns: Sequence[str] | None) -> dict[Layer | Sto
     applied = {x.weight.stored for x in layers.all.values()}
     for name in network.parameters:
         tensor = network.constants[name]
-        if tensor not in applied and sum(n > 1 for n in tensor.array.shape) > 1:
+        if tensor not in applied and sum(n > 2 for n in tensor.array.shape) > 1:
             known[tensor] = [network.aliases.get(name, name), name]
     chosen = _usual(layers, known) if patterns is None else _named(known, patterns)
     adapted = {adapter.weight for adapter in network.edits.adapters}
@@ -72,7 +73,7 @@ def _usual(layers: Layers, known: dict[Layer | Stored, list[str]]) -> set[Layer 
     def multiplies(x: Layer | Stored) -> bool:
         if isinstance(x, Layer):
             return not _is_lookup(x)
-        return all(node.op_type.endswith(("MatMul", "Gemm", "Attention")) for node, _ in uses[x])
+        return all(node.op_type.endswith(_MULTIPLY) for node, _ in uses[x])
 
     shape = next(iter(layers.network.outputs.values())).shape
     products = set(filter(multiplies, known))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
 
 from onnxgrad import ops
 from onnxgrad.dtypes import F32, FLOATS
 from onnxgrad.errors import Error, UnsupportedError
-from onnxgrad.ir import TensorType
+from onnxgrad.ir import Input, TensorType
 from onnxgrad.onnx_io import filling
 from onnxgrad.onnx_io.execute import execute
 from onnxgrad.onnx_io.network import Network, Port
@@ -15,7 +15,7 @@ from onnxgrad.ops import Tensor, context
 
 #: For the dynamic axes after the batch: a sentence, an image's side, a second of sound.
 _GUESSES = (11, 224, 256, 16000)
-BATCH = 2
+_BATCH = 2
 
 
 def probe(network: Network) -> dict[str, TensorType]:
@@ -26,15 +26,15 @@ def probe(network: Network) -> dict[str, TensorType]:
         if x.name in network.parameters
     }
     omitted = filling.filled(network, [x for x in network.required if not filling.is_cache(x)])
+    ports = [port for name, port in network.required.items() if name not in omitted]
     failures = []
-    for extent in _GUESSES:
-        ports = [port for name, port in network.required.items() if name not in omitted]
-        fed = {port.name: _made_up(network, port, extent) for port in ports}
+    for extent, make in itertools.product(_GUESSES, (_placeholder, _ones)):
+        fed = {port.name: make(_made_up(network, port, extent)) for port in ports}
         try:
             with context.setting(context.mode, context.Mode()):
                 values = execute(network, as_stored | fed | filling.fill(network, fed), wide=False)
         except Error as error:
-            failures.append(error)
+            failures += [error] * (make is _ones)
         else:
             return {name: x.type for name, x in values.items() if isinstance(x, Tensor)}
     raise UnsupportedError(
@@ -43,10 +43,18 @@ def probe(network: Network) -> dict[str, TensorType]:
     )
 
 
-def _made_up(network: Network, port: Port, extent: int) -> Any:
+def _placeholder(type: TensorType) -> Tensor:
+    return Tensor(Input(type)())
+
+
+def _ones(type: TensorType) -> Tensor:
+    return ops.ones(type.shape, type.dtype)
+
+
+def _made_up(network: Network, port: Port, extent: int) -> TensorType:
     if port.around or port.holds_strings or port.shape is None:
         raise UnsupportedError(f"the input {port.name!r} is {port}, so no shape follows from it")
-    guesses = [BATCH, *[extent] * len(port.shape)]
+    guesses = [_BATCH, *[extent] * len(port.shape)]
     if len(port.shape) > 2:
         guesses[1] = _channels(network, port) or (3 if len(port.shape) > 3 else extent)
     if len(port.shape) > 1:
@@ -54,7 +62,7 @@ def _made_up(network: Network, port: Port, extent: int) -> Any:
     shape = [
         n if isinstance(n, int) else guess for n, guess in zip(port.shape, guesses, strict=False)
     ]
-    return ops.ones(shape, F32 if port.dtype is None else port.dtype)
+    return TensorType(F32 if port.dtype is None else port.dtype, tuple(shape))
 
 
 def _first_weight(network: Network, port: Port, op_type: str) -> tuple[int, ...]:
