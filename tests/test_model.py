@@ -52,7 +52,7 @@ def test_gradients_match_finite_differences(make, feeds):
 
 def test_a_new_size_is_not_traced_again(monkeypatch):
     model, traces = og.load(transformer()), []
-    monkeypatch.setattr(model, "tensors", lambda x, real=model.tensors: traces.append(x) or real(x))
+    monkeypatch.setattr(model, "_fed", lambda x, real=model._fed: traces.append(x) or real(x))
     for size in ((2, 5), (3, 17), (9, 4)):
         model.run(inputs_of(transformer_batch(*size)))
     assert len(traces) == 1

@@ -30,7 +30,8 @@ class Attempt:
 
     def tied(self) -> dict[str, set[str | None]]:
         """For each axis, those that it must equal. None is among them if it is fixed."""
-        groups, names = ties(self.models.scope.guards), {None: None, **self.symbols}
+        groups = ties(self.models.scope.guards)
+        names: dict[Any, str | None] = {None: None, **self.symbols}
         return {
             name: {names[x] for x in groups.get(symbol, {symbol}) if x in names}
             for symbol, name in self.symbols.items()
