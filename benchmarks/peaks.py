@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.timing import seconds_of
-from onnxgrad.codegen import compile_kernel, select_target
+from onnxgrad.codegen import compile_kernel, pairs, select_target
+from onnxgrad.codegen.target import multiplies_pairs
 from onnxgrad.dtypes import F32
 from onnxgrad.memory import aligned_zeros
 from onnxgrad.runtime.workers import default_threads
 
-#: By precision: one instruction on float32 lanes, and how many operations it does in each.
+#: By precision: one instruction on 32-bit lanes, and how many operations it does in each.
 MULTIPLY_ADDS = {
     "float32": (lambda a, b, total: a.fma(b, total), 2),
+    "bfloat16": (pairs.multiply_add, 4),
 }
 
 
@@ -68,10 +70,10 @@ def _rate(definition, count, elements):
 
 
 def flops(precision):
-    """A second, or None where the kernel language has no such instruction."""
-    if precision not in MULTIPLY_ADDS:
-        return None
+    """A second, or None where the processor has no such instruction."""
     target = select_target()
+    if precision == "bfloat16" and not multiplies_pairs(target):
+        return None
     each = _chains(target) * target.lanes(F32) * MULTIPLY_ADDS[precision][1]
     return each * _rate(Arithmetic(precision), 4_000_000, 1024)
 

@@ -74,9 +74,9 @@ class Run:
         python = apart if engine == "onnxruntime-training" else sys.executable
         return Worker(python, **NO_TELEMETRY | PEER_SETTINGS | kept | environment)
 
-    def add(self, title, row, notes=()):
-        """A row of a table, named by its first cell. It is printed and saved at once."""
-        if self.options.seed is not None:
+    def add(self, title, row, notes=(), drawn=True):
+        """Prints and saves a row, which its first cell names. `drawn`: the seed bears on it."""
+        if drawn and self.options.seed is not None:
             title += f" (seed {self.options.seed})"
         if title not in self.tables:
             print(report.heading(title, row))

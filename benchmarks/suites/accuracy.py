@@ -18,6 +18,7 @@ def gradients(run):
 
 
 def fashion(run):
+    title = "Fashion-MNIST: test accuracy after two epochs, and their time"
     workload, data = TUNED["cnn"], run.options.fashion_mnist.resolve()
     run.prepare(workload)
     for precision in ("float32", "bfloat16"):
@@ -32,4 +33,4 @@ def fashion(run):
                 row |= {f"{engine}, %": "cannot run", f"{engine}, s": None}
                 notes.append(f"{precision}, {engine}: {str(failure).splitlines()[-1]}")
                 run.faults += notes[-1:] * (engine == "onnxgrad")
-        run.add("Fashion-MNIST: test accuracy after two epochs, and their time", row, notes)
+        run.add(title, row, notes, drawn=False)

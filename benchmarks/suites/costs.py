@@ -60,4 +60,4 @@ def planning(run):
     for layers in (125, 500, 1500):
         nodes, seconds = once("jobs.planning", layers)
         row = {"Nodes": nodes, "Seconds": seconds, "Microseconds a node": seconds / nodes * 1e6}
-        run.add("Planning", row)
+        run.add("Planning", row, drawn=False)

@@ -11,11 +11,10 @@ from benchmarks.run import once
 
 
 def peaks(run):
-    for precision in ("float32", "bfloat16"):
-        flops = once("peaks.flops", precision)
-        run.add("Peaks", {"Work": f"{precision}, GFLOP/s", "Rate": flops and flops / 1e9})
-    for name, rate in once("peaks.bandwidths").items():
-        run.add("Peaks", {"Work": f"Memory, {name}, GB/s", "Rate": rate / 1e9})
+    rates = {f"{x}, GFLOP/s": once("peaks.flops", x) for x in ("float32", "bfloat16")}
+    rates |= {f"Memory, {name}, GB/s": x for name, x in once("peaks.bandwidths").items()}
+    for name, rate in rates.items():
+        run.add("Peaks", {"Work": name, "Rate": rate and rate / 1e9}, drawn=False)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ def operators(run):
                     run.faults.append(f"{name}, {column}: {mine} differs from one of {rivals}")
                 elif rivals:
                     row[column] += f" ({min(x['seconds'] for x in rivals) / mine['seconds']:.2f}x)"
-            run.add(title, row)
+            run.add(title, row, drawn=False)
 
 
 def _agree(mine, rival):
