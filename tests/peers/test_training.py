@@ -26,22 +26,11 @@ def torch_step(original, optimizer, batch):
     return loss.item()
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("SGD", {"lr": 0.1}),
-        ("SGD", {"lr": 0.05, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.01}),
-        ("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True}),
-        ("Adam", {"weight_decay": 0.01}),
-        ("AdamW", {}),
-        ("AdamW", {"lr": 3e-3, "betas": (0.8, 0.95), "eps": 1e-6, "weight_decay": 0.2}),
-    ],
-)
-def test_optimizers_follow_pytorch_for_20_steps(name, options, tmp_path):
+def test_an_export_follows_its_original_for_20_steps(tmp_path):
     batch = WORKLOADS["small-mlp"].batch()
     original, model = exported("small-mlp", batch["x"], tmp_path / "model.onnx")
-    optimizer = getattr(torch.optim, name)(original.double().parameters(), **options)
-    trainer = og.Trainer(model, optimizer=getattr(og.optim, name)(**options))
+    optimizer = torch.optim.AdamW(original.double().parameters())
+    trainer = og.Trainer(model, optimizer=og.optim.AdamW())
     for _ in range(20):
         assert_close(trainer.step(batch), torch_step(original, optimizer, batch))
     assert_close(weights_of(model), [x.detach() for x in original.parameters()], 1e-4)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS, I64
 from onnxgrad.errors import ArgumentError, DTypeError, ShapeError
-from onnxgrad.ir import TensorType
+from onnxgrad.ir import Dim, TensorType
 from onnxgrad.ops.base import Composite, Gradients, canonical_axis, replaced
 from onnxgrad.ops.indexing import subject_of
 from onnxgrad.ops.lazy import Tensor
@@ -51,6 +51,9 @@ def class_axis(logits: Tensor, labels: Tensor, axis: int | None = None) -> int:
     fitting = [index for index in axes if replaced(logits.shape, index) == labels.shape]
     if len(fitting) > 1 and labels.ndim > 0:
         fitting = [index for index in fitting if index > 0]  # The first axis is the batch.
+    # A sequence may happen to be as long as there are classes, but only its length can vary.
+    fixed = [index for index in fitting if not isinstance(logits.shape[index], Dim)]
+    fitting = fixed if len(fixed) == 1 else fitting
     if len(fitting) == 1:
         return fitting[0]
     pair = f"{subject_of(labels)}the labels are {labels.type} and the logits {logits.type}"

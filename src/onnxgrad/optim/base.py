@@ -63,6 +63,14 @@ class Optimizer:
         for settings in self._groups().values():
             self._with(settings)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "lr" and name in self.settings and getattr(self, "_is_compiled", False):
+            raise ArgumentError(
+                f"{name} is part of a compiled step by now, and only lr can still change; "
+                "make a new optimizer"
+            )
+        super().__setattr__(name, value)
+
     def check(self) -> None:
         """Refuse settings that make no sense."""
         if not callable(self.lr):
@@ -166,6 +174,7 @@ class Optimizer:
 
         Gives the new rows of the tables that had a `RowGradient`, for the caller to store.
         """
+        self._is_compiled = True
         self._steps.assign(self._steps + 1)
         # Parameters that are first trained together share a count, which starts from there.
         count = Parameter(np.zeros((), F64), "steps")

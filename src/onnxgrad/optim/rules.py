@@ -189,5 +189,6 @@ class Adadelta(_Rule):
         square = self._average(weight, "square", gradient * gradient, self.rho)
         past = self.state(weight, "change_square")
         change = gradient * ops.sqrt((past + self.eps) / (square + self.eps))
-        self._average(weight, "change_square", change * change, self.rho)
-        return weight - size * change
+        recent = self._average(weight, "change_square", change * change, self.rho)
+        # It is never negative. Reading it keeps its update in the kernel that writes the weight.
+        return weight - size * ops.where(recent < 0, 0, change)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxgrad.counts import check_count
-from onnxgrad.data import Dataset, as_dataset
+from onnxgrad.data import Dataset
 from onnxgrad.dtypes import Array
 from onnxgrad.errors import ArgumentError, CheckpointError, InputError
 from onnxgrad.names import listed
@@ -40,6 +40,7 @@ class Options:
     patience: int | None
     keep_best: bool
     monitor: str | None
+    settings: Mapping[str, Any]
     progress: bool | None
 
     def __post_init__(self) -> None:
@@ -49,6 +50,8 @@ class Options:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         check_monitor(self.monitor, ["loss", "accuracy"])
+        if not isinstance(self.settings, Mapping):
+            raise ArgumentError(f"settings is a dictionary, not {self.settings!r}")
         if self.validation is None and (self.patience or self.monitor):
             raise ArgumentError("patience and monitor need validation data, or a fraction for it")
         if self.checkpoint_dir is None and self.checkpoint_every:
@@ -56,7 +59,7 @@ class Options:
 
 
 class Run:
-    """One call of `fit`. `settings` are those of the trainer and the caller."""
+    """One call of `fit`. `settings` are the trainer's."""
 
     def __init__(
         self,
@@ -68,10 +71,10 @@ class Run:
     ) -> None:
         stepper.check_current()
         self._stepper, self._options, self._settings = stepper, options, settings
-        self._reports, self._data = reports, as_dataset(data)
+        self._reports, self._data = reports, stepper.dataset(data)
         self._held_out: Dataset | None = None
         if options.validation is not None and not isinstance(options.validation, Real):
-            self._held_out = as_dataset(options.validation)
+            self._held_out = stepper.dataset(options.validation)
         self._position = Position(stepper.epochs, stepper.optimizer.steps)
         self._best: dict[str, Array] = {}
         self._checkpoints: Checkpoints | None = None
@@ -130,6 +133,8 @@ class Run:
             settings["validation"] = options.validation if held_out is None else "data"
         if self._stepper.optimizer.lacks_steps:
             settings["epochs, which the schedule spans,"] = options.epochs
+        for name, value in options.settings.items():
+            settings[f"settings[{name!r}]" if name in settings else name] = value
         data = {
             "training": self._data.fingerprint(),
             "validation": {} if held_out is None else held_out.fingerprint(),

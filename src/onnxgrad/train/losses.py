@@ -60,11 +60,9 @@ def _class_axis(named: Named, y: Tensor, labels: Tensor) -> int:
 
 def _over_classes(loss: Callable[..., Tensor], named: Named) -> Tensor:
     y, target = _operands(named)
-    are_labels = target.ndim != y.ndim
-    axis = _class_axis(named, y, target) if are_labels else None
-    # A softmax over one logit is always 1, and one over sigmoids' logits leaves them adrift.
-    is_single = y.ndim == 1 if axis is None else y.shape[axis] == 1
-    is_single = (is_single and target.ndim > 0) or (axis is None and y.shape[1:] == (1,))
+    axis = None if target.ndim == y.ndim else _class_axis(named, y, target)
+    is_single = y.shape[1:] in ((), (1,)) if axis is None else y.shape[axis] == 1
+    # A softmax over one logit is always 1, and one over sigmoids' logits leaves their level adrift.
     if is_single or logits_behind(y)[1] is Ending.SIGMOID:
         return _yes_or_no(named)
     return loss(y, target, axis)

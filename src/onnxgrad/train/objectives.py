@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS, widened
 from onnxgrad.errors import ArgumentError, InputError, ShapeError
+from onnxgrad.ir import located
 from onnxgrad.model import Model
 from onnxgrad.names import near
 from onnxgrad.ops import Tensor, context
@@ -42,6 +43,11 @@ def _measured(function: Callable[[Batch], Any], batch: Batch) -> Measured:
     return Measured(loss.reshape(()).astype(dtype), ops.tensor(count, dtype), noted.metrics)
 
 
+def _by_name(name: str, named: Named) -> Tensor:
+    with located("the loss"):
+        return LOSSES[name](named)
+
+
 def make_objective(
     model: Model,
     loss: str | Callable[[Batch], Any] | None,
@@ -57,5 +63,5 @@ def make_objective(
         return partial(_measured, partial(objective, model))
     if not callable(loss) and (not isinstance(loss, str) or loss not in LOSSES):
         raise ArgumentError(f"there is no loss {loss!r}; {near(loss, LOSSES)}, or give a function")
-    function: Callable[[Named], Any] = loss if callable(loss) else LOSSES[loss]
+    function: Callable[[Named], Any] = loss if callable(loss) else partial(_by_name, loss)
     return partial(_measured, lambda batch: function(Named(model, batch)))

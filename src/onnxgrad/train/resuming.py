@@ -54,6 +54,8 @@ def claimed(folder: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise CheckpointError(f"another run is writing its checkpoints to {folder}") from None
+        except OSError:
+            pass  # Some network file systems have no locks. Each write is still atomic.
         yield
     finally:
         os.close(descriptor)

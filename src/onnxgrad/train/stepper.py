@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from onnxgrad.dtypes import F32, F64, Array
+import numpy as np
+
+from onnxgrad.data import Dataset, as_dataset
+from onnxgrad.dtypes import F32, F64, NUMBERS, Array
 from onnxgrad.errors import ArgumentError, InputError
 from onnxgrad.model import Model
 from onnxgrad.onnx_io import feeds
@@ -15,6 +18,8 @@ from onnxgrad.ops import Parameter
 from onnxgrad.runtime import Function
 from onnxgrad.train.scaling import GradientOverflow
 from onnxgrad.train.step import Step
+
+_SMALL = 1 << 26
 
 
 class Stepper:
@@ -78,6 +83,17 @@ class Stepper:
             self.optimizer.refresh()
             self._flush({})
             self.waiting = 0
+
+    def dataset(self, data: Any) -> Dataset:
+        """Small arrays take the model's types once. For large ones, that would be a second copy."""
+        if isinstance(data, Mapping):
+            small = {
+                name: x
+                for name, x in data.items()
+                if isinstance(x, np.ndarray) and x.dtype in NUMBERS and x.nbytes < _SMALL
+            }
+            data = {**data, **conformed(self.model, small)}
+        return as_dataset(data)
 
     def evaluate(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
         self.check_current()

@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from onnxgrad.counts import check_count
-from onnxgrad.data import as_dataset
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph
 from onnxgrad.model import Model
@@ -158,8 +157,6 @@ class Trainer:
         `log` is a JSON Lines file, `tensorboard` a folder, and `curve` an SVG file. Progress is
         shown on a terminal, unless `progress` says otherwise.
         """
-        if not isinstance(settings, Mapping | None):
-            raise ArgumentError(f"settings is a dictionary, not {settings!r}")
         folder = None if checkpoint_dir is None else as_path("checkpoint_dir", checkpoint_dir)
         options = Options(
             epochs,
@@ -171,9 +168,10 @@ class Trainer:
             patience,
             keep_best,
             monitor,
+            settings or {},
             progress,
         )
-        fixed = {} if folder is None else {**(settings or {}), **self._described()}
+        fixed = {} if folder is None else self._described()
         return Run(self._stepper, data, options, fixed, Reports(log, tensorboard, curve))()
 
     def _described(self) -> dict[str, Any]:
@@ -188,7 +186,8 @@ class Trainer:
     def evaluate(self, data: Any, batch_size: int = 32) -> dict[str, float]:
         """In inference mode: the mean "loss", and the "accuracy" if the loss is a classifier's."""
         check_count("batch_size", batch_size)
-        return self._stepper.evaluate(batch for batch, _ in as_dataset(data).batches(batch_size))
+        batches = self._stepper.dataset(data).batches(batch_size)
+        return self._stepper.evaluate(batch for batch, _ in batches)
 
     def averaged(self) -> AbstractContextManager[None]:
         """Inside this block, the model has the averaged weights."""
