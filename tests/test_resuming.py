@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from support import assert_same_bits, normal
 
 import onnxgrad as og
 from onnxgrad.train.resuming import claimed
+from onnxgrad.train.stepper import Stepper
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +82,7 @@ except og.FileError as error:
 """
     said, _ = in_a_new_process(code, cwd=tmp_path, stdout=subprocess.PIPE).communicate()
     assert b"checkpoint.safetensors" in said and b"File too large" in said
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint.safetensors", "log"]
+    assert set(os.listdir(tmp_path)) == {"checkpoint.safetensors", "log"}
     trainer = fitter()
     trainer.load_checkpoint(tmp_path)
     assert trainer.optimizer.steps == 5  # After ten batches, of which seven make an epoch.
@@ -88,8 +90,6 @@ except og.FileError as error:
 
 
 def signalling(monkeypatch, method, call, number=signal.SIGINT):
-    from onnxgrad.train.stepper import Stepper
-
     calls, original = [], getattr(Stepper, method)
 
     def counted(*arguments):
@@ -114,7 +114,7 @@ def test_ctrl_c_finishes_the_step_and_loses_nothing(method, call, unbroken, tmp_
 
 def test_sigterm_reaches_its_own_handler_after_the_checkpoint(tmp_path, monkeypatch):
     signalling(monkeypatch, "take", 3, signal.SIGTERM)
-    before = signal.signal(signal.SIGTERM, lambda *_: exit(os.listdir(tmp_path)[0]))
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(str(os.listdir(tmp_path))))
     try:
         with pytest.raises(SystemExit, match="checkpoint"):
             fit(fitter(), tmp_path)

@@ -51,9 +51,9 @@ class Checkpoint:
             partial.touch()
             mode = (path if path.exists() else partial).stat().st_mode
             save_file(tensors, partial, metadata)
-            partial.chmod(mode)
-            with partial.open("rb") as file:
+            with partial.open("r+b") as file:
                 os.fsync(file.fileno())
+            partial.chmod(mode)
             partial.replace(path)
         except (OSError, SafetensorError) as error:
             reason = getattr(error, "strerror", None) or error

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,19 +44,21 @@ class Position:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """The system drops the lock when its holder dies, so none is ever stale."""
+    from filelock import FileLock, Timeout  # Slow to import, and most programs need no lock.
+
+    lock = FileLock(folder / ".lock", timeout=0)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            lock.acquire()
+        except Timeout:
             raise CheckpointError(f"another run is writing its checkpoints to {folder}") from None
-        except OSError:
-            pass  # Some network file systems have no locks. Each write is still atomic.
+    try:
         yield
     finally:
-        os.close(descriptor)
+        with suppress(OSError):  # Windows will not, but there the release removes it.
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 class Checkpoints:

@@ -13,6 +13,7 @@ from onnxgrad.data import Dataset, as_dataset
 from onnxgrad.dtypes import F32, F64, NUMBERS, Array
 from onnxgrad.errors import ArgumentError, InputError
 from onnxgrad.model import Model
+from onnxgrad.names import listed
 from onnxgrad.onnx_io import feeds
 from onnxgrad.ops import Parameter
 from onnxgrad.runtime import Function
@@ -87,6 +88,11 @@ class Stepper:
     def dataset(self, data: Any) -> Dataset:
         """Small arrays take the model's types once. For large ones, that would be a second copy."""
         if isinstance(data, Mapping):
+            if nested := [x for x, port in self.model.inputs.items() if port.around and x in data]:
+                raise InputError(
+                    f"{listed(nested)} is no array to cut in batches; give a list of batches, "
+                    "or use Trainer.step"
+                )
             small = {
                 name: x
                 for name, x in data.items()
