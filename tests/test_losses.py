@@ -226,3 +226,8 @@ def test_a_sequence_may_be_as_long_as_there_are_classes():
     batch = {"x": X[:12].reshape(4, 3, 8), "tags": LABELS[:12].reshape(4, 3)}
     loss = og.Trainer(og.load(onnx_model(graph, w=normal(8, 3)))).step(batch)
     assert_close(loss, FORMULAS["cross_entropy"][1][:12].mean())
+
+
+def test_nll_of_some_of_the_classes_does_not_normalise_them_again():
+    trainer = og.Trainer(linear("y = LogSoftmax(z)"), lambda t: og.nll(t["y"][:, :2], t["to"]))
+    assert_close(trainer.step({"x": X, "to": LABELS % 2}), -log_softmax(Z)[ROWS, LABELS % 2].mean())

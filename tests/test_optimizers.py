@@ -163,3 +163,18 @@ def test_gradients_that_float16_cannot_hold_are_scaled(size, monkeypatch):
         return weights_of(model)["w"] - normal(8, 3)
 
     assert_close(move(10), move(1), 2e-3)
+
+
+def test_an_optimizer_of_ones_own():
+    class SignSGD(og.optim.Optimizer):
+        def update(self, weight, gradient, rate, step):
+            mean = self.state(weight, "mean")
+            mean.assign(0.9 * mean + 0.1 * gradient)
+            return weight - rate.astype(weight.dtype) * og.sign(mean)
+
+    model = og.load(mlp())
+    before = weights_of(model)
+    og.Trainer(model, optimizer=SignSGD(0.1, groups={"w2": {"lr_scale": 2}})).step(mlp_batch())
+    assert_close(
+        [abs(x - before[name]).min() for name, x in weights_of(model).items()], [0.1, 0.1, 0.2, 0.1]
+    )

@@ -196,12 +196,10 @@ def nll(
     reduction: str = "mean",
 ) -> Tensor:
     """Minus the log-probability of each label."""
-    scores = as_scores(log_probabilities)
-    logits, ending = logits_behind(scores)
+    scores, _ = logits_behind(as_scores(log_probabilities), normalised=True)
     checked = Labels.of(scores, as_tensor(labels), axis, weight, ignore_index)
     checked.report(scores)
-    losses = checked.negated(scores) if ending is None else checked.cross_entropies(logits)
-    return checked.reduced(losses, reduction)
+    return checked.reduced(checked.negated(scores), reduction)
 
 
 def binary_cross_entropy(

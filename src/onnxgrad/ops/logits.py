@@ -24,41 +24,42 @@ class Ending(Enum):
     SIGMOID = auto()
 
 
-def logits_behind(scores: Tensor) -> tuple[Tensor, Ending | None]:
+def logits_behind(scores: Tensor, normalised: bool = False) -> tuple[Tensor, Ending | None]:
     """What went into the activation that made `scores`, in their shape; or `scores` and None.
 
-    Only a trainer's losses look: elsewhere, a result must not depend on how an operand was made.
+    If `normalised`, the logarithms of the probabilities instead. Only a trainer's losses look:
+    elsewhere, a result must not depend on how an operand was made.
     """
-    found = None if ledger.get() is None else _behind(scores.value)
+    found = None if ledger.get() is None else _behind(scores.value, normalised)
     return (scores, None) if found is None else (as_scores(found[0]), found[1])
 
 
 def is_squashed(scores: Tensor) -> bool:
     """Whether they come from such an activation."""
-    return _behind(scores.value) is not None
+    return _behind(scores.value, normalised=False) is not None
 
 
-def _behind(value: Value) -> tuple[Tensor, Ending] | None:
+def _behind(value: Value, normalised: bool) -> tuple[Tensor, Ending] | None:
     match value:
-        case Value(Softmax(), [x]):
-            return Tensor(x), Ending.SOFTMAX
-        case Value(LogSoftmax(), [x]):
-            return Tensor(x), Ending.LOG_SOFTMAX
+        case Value(Softmax(axes) | LogSoftmax(axes), [x]):
+            ending = Ending.SOFTMAX if isinstance(value.op, Softmax) else Ending.LOG_SOFTMAX
+            return ops.log_softmax(Tensor(x), axes) if normalised else Tensor(x), ending
         case Value(Sigmoid(), [x]):
-            return Tensor(x), Ending.SIGMOID
-        case Value(Log(), [x]) if (found := _behind(x)) and found[1] is Ending.SOFTMAX:
+            return -ops.softplus(-Tensor(x)) if normalised else Tensor(x), Ending.SIGMOID
+        case Value(Log(), [x]) if (found := _behind(x, normalised)) and found[1] is Ending.SOFTMAX:
             return found[0], Ending.LOG_SOFTMAX
-        case Value(View() as view, [x]) if found := _behind(x):
+        case Value(View() as view, [x]) if found := _behind(x, normalised):
             return view.apply(found[0]), found[1]
         case Value(Cast(dtype), [x]) if dtype in FLOATS:
-            return _behind(x)
+            return _behind(x, normalised)
         case Value(Surrogate(), [_, x]):
-            return _behind(x)
+            return _behind(x, normalised)
         case Value(Concat(axis), [Value(Sub(), [one, p]), second]) if p is second:
             # Both classes' probabilities from one sigmoid, as scikit-learn's converter writes them.
-            found = _behind(p)
+            found = _behind(p, normalised=False)
             if found and found[1] is Ending.SIGMOID and _is_one(Tensor(one)):
-                return ops.concatenate([ops.zeros_like(found[0]), found[0]], axis), Ending.SOFTMAX
+                pair = ops.concatenate([ops.zeros_like(found[0]), found[0]], axis)
+                return ops.log_softmax(pair, axis) if normalised else pair, Ending.SOFTMAX
     return None
 
 

@@ -26,7 +26,7 @@ def _ticks(low: float, high: float, least: float = 0) -> list[float]:
     return [n * gap for n in range(first, max(math.ceil(high / gap), first + 1) + 1)]
 
 
-def draw(events: Sequence[Mapping[str, Any]], best_epoch: int | None) -> str:
+def draw(events: Sequence[Mapping[str, Any]], best: Mapping[str, float] | None) -> str:
     lines = [
         [
             (event["step"], event[result], event["epoch"])
@@ -67,7 +67,9 @@ def draw(events: Sequence[Mapping[str, Any]], best_epoch: int | None) -> str:
         for step, loss, epoch in line if kind == "epoch" else ():
             if len(line) <= 60:
                 add("circle", cx=x_of(step), cy=y_of(loss), r=3, fill=colour)
-            if result == "validation_loss" and epoch == best_epoch:
+            if result == "validation_loss" and best and epoch == best["epoch"]:
+                accuracy = best.get("validation_accuracy")
+                caption = f"best: epoch {epoch}" + (f", {accuracy:.1%} right" if accuracy else "")
                 add("circle", cx=x_of(step), cy=y_of(loss), r=7, fill="none", stroke="black")
-                add("text", f"best: epoch {epoch}", x=RIGHT, y=TOP - 16, text_anchor="end")
+                add("text", caption, x=RIGHT, y=TOP - 16, text_anchor="end")
     return tostring(root, "unicode")

@@ -42,7 +42,7 @@ class History(list[dict[str, float]]):
 
     def svg(self) -> str:
         """The loss curve."""
-        return draw(self.events, None if self.best is None else int(self.best["epoch"]))
+        return draw(self.events, self.best)
 
     _repr_svg_ = svg
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.dtypes import U8, Array
+from onnxgrad.dtypes import HELD, U8, Array
 from onnxgrad.model import Model
 from onnxgrad.onnx_io.network import every_node
 from onnxgrad.optim import Schedule
@@ -87,7 +87,8 @@ def _described(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return list(map(_described, x))
     if isinstance(x, np.ndarray | np.generic):
-        return x.item() if x.ndim == 0 else f"an array ({digest(np.asarray(x))})"
+        is_numbers = x.ndim and x.dtype in HELD
+        return f"an array ({digest(np.asarray(x))})" if is_numbers else _described(x.tolist())
     if isinstance(x, Schedule):
         return {type(x).__name__: _described(dataclasses.asdict(x))}
     return x if _is_plain(x) else "a function" if callable(x) else str(x)

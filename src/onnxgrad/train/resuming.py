@@ -24,6 +24,7 @@ from onnxgrad.train.stepper import Stepper
 #: Left to itself, a run trains this many times as long as its last checkpoint took to write.
 _WORK_PER_WRITE = 50
 _SECONDS_WITHIN_AN_EPOCH = 30
+_GUESSED_BYTES_PER_SECOND = 1e9
 _REMEDY = "To start afresh, pass --restart (restart=True in Python), or use another folder"
 
 
@@ -76,7 +77,8 @@ class Checkpoints:
         self._settings, self._data = identity.described(settings), data
         self._start = identity.starting_point(stepper.model, self._weights())
         self._model: dict[str, Any] | None = None
-        self._written, self._cost = time.monotonic(), 0.0
+        size = 3 * sum(x.nbytes for x in self._weights().values())  # With two moments.
+        self._written, self._cost = time.monotonic(), size / _GUESSED_BYTES_PER_SECOND
 
     def _weights(self) -> dict[str, Array]:
         members = self._stepper.members

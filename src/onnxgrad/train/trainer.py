@@ -93,6 +93,7 @@ class Trainer:
         )
         self._stepper, self._loss = Stepper(step, limit), loss or objective
         self._settings = {
+            "precision": model.engine.precision,
             "seed": seed,
             "clip_norm": clip_norm,
             "accumulate": accumulate,
@@ -120,7 +121,10 @@ class Trainer:
         return self._stepper.update.graph(batch, after)
 
     def profile(self, batch: Mapping[str, Any], steps: int = 5) -> Profile:
-        """Take `steps` + 1 real steps on `batch`, and time each launch."""
+        """Take `steps` + 1 real steps on `batch`, and time each launch.
+
+        The rows of a sparse update are computed, but not stored.
+        """
         check_count("steps", steps)
         self._stepper.check_current()
         self.optimizer.refresh()
