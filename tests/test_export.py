@@ -302,3 +302,41 @@ def test_a_step_fails_rather_than_give_weights_that_are_not_finite(tmp_path):
 def test_what_python_does_between_steps_is_refused(options, message, tmp_path):
     with pytest.raises(og.Error, match=message):
         og.export(og.Trainer(og.load(mlp()), **options), tmp_path / "step.onnx", mlp_batch())
+
+
+def test_two_calls_of_a_model_have_axes_of_their_own(tmp_path):
+    model = og.load(mlp())
+
+    def similarity(a, b):
+        return model({"x": a})["logits"] @ model({"x": b})["logits"].T
+
+    run = exported(similarity, tmp_path, {"a": normal(3, 8), "b": normal(3, 8)})
+    assert shapes(run.model.graph.output) == {"output": ["batch", "batch.1"]}
+    feeds = {"a": normal(2, 8), "b": normal(5, 8)}
+    assert_close(run(feeds)["output"], similarity(**feeds))
+
+
+@pytest.mark.parametrize(
+    "node, opset",
+    [
+        ("Resize(x, scales)", 10),  # ONNX's converter rounds the other way.
+        ("SimplifiedLayerNormalization(x, gain)", 17),  # It does not know this one.
+    ],
+)
+def test_a_model_that_cannot_be_converted_is_written_anew(node, opset, tmp_path):
+    text = f"g (float[n, 2, 5, 6] x) => (float[n, 2, h, w] y) {{ y = {node} }}"
+    proto = onnx_model(text, opset, scales=np.array([1, 1, 0.7, 1.5], "f4"), gain=normal(6))
+    run, feeds = (
+        exported(og.load(proto), tmp_path, {"x": normal(2, 2, 5, 6)}),
+        {"x": normal(3, 2, 5, 6)},
+    )
+    assert_close(run(feeds), judge(proto, feeds))
+
+
+def test_strings_are_refused(tmp_path):
+    proto = onnx_model(
+        "g (int64[n] i) => (string[n] y) { y = Gather(words, i) }",
+        words=np.array(["a", "b"], object),
+    )
+    with pytest.raises(og.Error, match="'y' holds strings"):
+        og.export(og.load(proto), tmp_path / "m.onnx", {"i": np.arange(2)})

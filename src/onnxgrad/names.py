@@ -1,6 +1,7 @@
-"""Looking up users' names, and saying what they may have meant."""
+"""Looking up users' names, saying what they may have meant, and making new ones."""
 
 import difflib
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
@@ -42,3 +43,20 @@ def matching(
             raise ArgumentError(f"no {kind} matches {pattern!r}; {near(pattern, known)}")
         found |= matches
     return found
+
+
+class Names(set[str]):
+    """Those that are taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        super().__init__(taken)
+        self._counts: Counter[str] = Counter()
+
+    def fresh(self, stem: str) -> str:
+        """Take `stem`, or else `stem.N`."""
+        name = stem
+        while name in self:
+            self._counts[stem] += 1
+            name = f"{stem}.{self._counts[stem]}"
+        self.add(name)
+        return name

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 
+from onnxgrad.dtypes import DType
 from onnxgrad.onnx_io.registry import canonical_domain
 
 
@@ -79,6 +80,15 @@ def make_float_lists_tensors(model: ModelProto) -> None:
             if x.name == "value_floats" and not x.ref_attr_name:
                 tensor = helper.make_tensor("", TensorProto.FLOAT, [len(x.floats)], list(x.floats))
                 x.CopyFrom(helper.make_attribute("value", tensor))
+
+
+def add_initializer(
+    graph: GraphProto, name: str, dtype: DType, shape: Sequence[int]
+) -> TensorProto:
+    """With no contents yet."""
+    data_type = helper.np_dtype_to_tensor_dtype(dtype)
+    tensor: TensorProto = graph.initializer.add(name=name, data_type=data_type, dims=shape)
+    return tensor
 
 
 def clear_contents(tensor: TensorProto) -> None:

@@ -13,6 +13,7 @@ from onnx import ModelProto, NodeProto, defs, helper
 
 from onnxgrad.dtypes import I64, Array, DType
 from onnxgrad.errors import ArgumentError, UnsupportedError
+from onnxgrad.names import Names
 from onnxgrad.onnx_io import protos
 from onnxgrad.onnx_io.flatten import link
 from onnxgrad.onnx_io.network import Claim, Network, Stored
@@ -33,7 +34,7 @@ class Editor:
         self._stored = dict(zip(map(id, self._alive), network.tensors, strict=True))
         self.nodes: list[NodeProto] = list(self.graph.node)
         self._places = {y: place for place, x in enumerate(self.nodes) for y in x.output if y}
-        self._taken = {name for name in protos.names(self.model) if isinstance(name, str)}
+        self._taken = Names(map(str, protos.names(self.model)))
         self.uses = Counter(name for node in self.nodes for name in protos.needs(node))
         self.uses.update(x.name for x in self.graph.output)
         self._cursor = len(self.nodes) - 1
@@ -46,10 +47,7 @@ class Editor:
         return self.nodes[self._places[name]] if name in self._places else None
 
     def fresh(self, stem: str) -> str:
-        numbered = (f"{stem}.{number}" for number in itertools.count(1))
-        name = next(x for x in itertools.chain([stem], numbered) if x not in self._taken)
-        self._taken.add(name)
-        return name
+        return self._taken.fresh(stem)
 
     def move_after(self, name: str) -> None:
         self._cursor = self._places.get(name, -1)
@@ -104,8 +102,7 @@ class Editor:
 
     def store(self, name: str, tensor: Stored) -> str:
         """Add an initializer, which comes before every node."""
-        data_type = helper.np_dtype_to_tensor_dtype(tensor.dtype)
-        proto = self.graph.initializer.add(name=name, data_type=data_type, dims=tensor.array.shape)
+        proto = protos.add_initializer(self.graph, name, tensor.dtype, tensor.array.shape)
         self._alive.append(proto)
         self._stored[id(proto)] = tensor
         return name

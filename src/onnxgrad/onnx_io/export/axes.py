@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from onnxgrad.errors import ArgumentError, Error, ShapeError
-from onnxgrad.ir import Dim, Scope, TensorType, hint
+from onnxgrad.ir import Dim, Scope, TensorType, hint, resolve
 from onnxgrad.ir.extent import Symbol
-from onnxgrad.names import near
+from onnxgrad.names import Names, near
 from onnxgrad.onnx_io.export.guards import Guards, ties
 from onnxgrad.onnx_io.export.spliced import Models, exporting
 from onnxgrad.ops import context
@@ -37,21 +38,43 @@ class Attempt:
             for symbol, name in self.symbols.items()
         }
 
+    def fixed(self) -> set[str]:
+        return {name for name, others in self.tied().items() if None in others}
+
+    def admits(self, extents: Mapping[str, int]) -> bool:
+        binding = {symbol: extents[name] for symbol, name in self.symbols.items()}
+        for symbol, extent in self.models.traced_as.items():
+            binding[symbol] = resolve(extent, binding)
+        return self.models.scope.admits(binding)
+
 
 def traced_for_export(
     function: Callable[..., Any], types: Mapping[str, TensorType], dynamic_axes: Any
 ) -> Attempt:
-    axes = _inherited(function, types) if dynamic_axes is None else _given(dynamic_axes, types)
+    if dynamic_axes is None:
+        return _inheriting(function, types)
+    axes = _given(dynamic_axes, types)
     attempt = _without_coincidences(function, types, axes)
-    tied = attempt.tied()
-    for (input, axis), name in axes.items():
-        if None in tied[name]:
-            raise ShapeError(
-                f"axis {axis} of {input!r} cannot be dynamic: the function works only for the "
-                "extent that it has. It may meet a fixed axis, such as one that dynamic_axes "
-                "leaves out, or be turned into an int by range(), len() or NumPy"
-            )
+    if unfree := _unfree(attempt, types, axes):
+        input, axis = unfree[0]
+        raise ShapeError(
+            f"axis {axis} of {input!r} cannot be dynamic: the function depends on the extent that "
+            "it has. It may meet a fixed axis, such as one that dynamic_axes leaves out, or be "
+            "turned into an int by range(), len() or NumPy"
+        )
     return attempt
+
+
+def _extents(types: Mapping[str, TensorType], axes: Axes) -> dict[str, int]:
+    return {name: hint(types[input].shape[axis]) for (input, axis), name in axes.items()}
+
+
+def _unfree(attempt: Attempt, types: Mapping[str, TensorType], axes: Axes) -> list[tuple[str, int]]:
+    """The axes that the trace fixes, or that make the file refuse the example itself."""
+    given, names = _extents(types, axes), attempt.fixed()
+    if not names and not attempt.admits(given):
+        names = {name for symbol, name in attempt.symbols.items() if symbol.value != given[name]}
+    return [place for place, name in axes.items() if name in names]
 
 
 def _without_coincidences(
@@ -61,7 +84,7 @@ def _without_coincidences(
 
     A trace at another extent tells: it fails if it really has to.
     """
-    given = {name: hint(types[input].shape[axis]) for (input, axis), name in axes.items()}
+    given = _extents(types, axes)
     extents = {name: n if n > 1 else _STAND_IN for name, n in given.items()}
     places = {name: axis for (_, axis), name in axes.items()}
     attempt = _attempt(function, types, axes, extents)
@@ -73,8 +96,9 @@ def _without_coincidences(
         }
         if moved:
             with suppress(Error):
-                attempt = _attempt(function, types, axes, extents | moved)
-                extents |= moved
+                other = _attempt(function, types, axes, extents | moved)
+                if other.admits(extents):
+                    attempt, extents = other, extents | moved
     return attempt
 
 
@@ -132,28 +156,41 @@ def _given(dynamic_axes: Any, types: Mapping[str, TensorType]) -> Axes:
     return axes
 
 
-def _inherited(function: Callable[..., Any], types: Mapping[str, TensorType]) -> Axes:
-    """The axes that reach a loaded model's dynamic ones, and those that must equal them."""
-    fed = {(hint(n), axis) for n, axis, _ in _attempt(function, types, {}, {}).models.dynamic}
+def _inheriting(function: Callable[..., Any], types: Mapping[str, TensorType]) -> Attempt:
+    """Dynamic are the axes that reach a loaded model's dynamic ones, and any that must equal them.
+
+    A trace in which each likely axis has a symbol of its own shows which they are.
+    """
+    static = _attempt(function, types, {}, {})
+    fed = {(n, axis) for call in static.models.dynamic for _, axis, n in call}
     extents = {(name, axis): n for name, x in types.items() for axis, n in enumerate(x.shape)}
-    alike = {place: repr(place) for place, n in extents.items() if (n, place[1]) in fed}
-    # An axis of 1 may be a weight's rather than the batch, and then it cannot be traced as more.
-    for places in (alike, {place: label for place, label in alike.items() if extents[place] > 1}):
+    likely = [place for place, n in extents.items() if (n, place[1]) in fed]
+    # An axis of 1 may be one that broadcasts, or a weight's, and then it cannot be traced as more.
+    batches = [place for place in likely if extents[place] > 1 or place[1] == 0]
+    for places in filter(None, (likely, batches, [x for x in likely if extents[x] > 1])):
         with suppress(Error):
-            return _named(_without_coincidences(function, types, places), places) if places else {}
-    return {}
+            labels = {place: repr(place) for place in places}
+            axes = _named(_without_coincidences(function, types, labels), labels)
+            attempt = _without_coincidences(function, types, axes)
+            while attempt.fixed():
+                axes = {place: name for place, name in axes.items() if name not in attempt.fixed()}
+                attempt = _without_coincidences(function, types, axes)
+            if not _unfree(attempt, types, axes):
+                return attempt
+    return static
 
 
-def _named(attempt: Attempt, places: Axes) -> Axes:
-    """Those of the places that are free, and that a model has a name for."""
-    names = {
-        attempt.symbols[n.symbol]: name
-        for n, _, name in reversed(attempt.models.dynamic)
-        if isinstance(n, Dim) and n.symbol in attempt.symbols
-    }
-    tied, axes = attempt.tied(), {}
-    for place, label in places.items():
-        found = [names[x] for x in (label, *names) if x in names and x in tied[label]]
-        if found and None not in tied[label]:
-            axes[place] = found[0]
-    return axes
+def _named(attempt: Attempt, labels: Axes) -> Axes:
+    """Axes are one if the function needs that, or one call feeds them to axes of one name."""
+    tied, taken = attempt.tied(), Names()
+    names: dict[str | None, str] = {}
+    for call in attempt.models.dynamic:
+        alike: dict[tuple[str, int], set[str | None]] = defaultdict(set)
+        for name, _, n in call:
+            if isinstance(n, Dim) and n.symbol in attempt.symbols:
+                alike[name, hint(n)] |= tied[attempt.symbols[n.symbol]]
+        for (name, _), group in alike.items():
+            if None not in group:
+                known = next((names[x] for x in names if x in group), None)
+                names |= dict.fromkeys(group - names.keys(), known or taken.fresh(name))
+    return {place: names[label] for place, label in labels.items() if label in names}

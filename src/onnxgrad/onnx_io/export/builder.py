@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -15,6 +15,7 @@ from onnxgrad.dtypes import BOOL, F32, F64, FLOATS, HALVES, I8, I32, I64, U8, U1
 from onnxgrad.errors import UnsupportedError
 from onnxgrad.ir import Dim, Extent, Graph, Result, Shape, TensorType, Value, same
 from onnxgrad.ir.extent import Quotient, Symbol
+from onnxgrad.names import Names
 from onnxgrad.onnx_io import protos
 from onnxgrad.onnx_io.export.table import entry_for
 from onnxgrad.onnx_io.network import Stored
@@ -42,22 +43,14 @@ class Document:
     opset: int
     #: For each symbol that no input has: its extent as it was traced.
     traced_as: Mapping[Symbol, Extent]
-    names: set[str] = field(default_factory=set)
+    values: Names
+    nodes: Names = field(default_factory=Names)
     initializers: dict[str, Stored] = field(default_factory=dict)
     domains: dict[str, int] = field(default_factory=dict)
     constants: dict[Hashable, str] = field(default_factory=dict)
-    _counts: Counter[str] = field(default_factory=Counter)
-
-    def fresh(self, stem: str) -> str:
-        name = stem
-        while not name or name in self.names:
-            self._counts[stem] += 1
-            name = f"{stem}_{self._counts[stem]}"
-        self.names.add(name)
-        return name
 
     def store(self, stem: str, array: Any) -> str:
-        name = self.fresh(stem)
+        name = self.values.fresh(stem)
         self.initializers[name] = Stored(array, array.dtype, name=name)
         return name
 
@@ -95,8 +88,8 @@ class Builder:
     def several(
         self, op_type: str, inputs: Sequence[str], count: int, name: str = "", **attributes: Any
     ) -> list[str]:
-        outputs = [self.document.fresh(op_type.lower()) for _ in range(count)]
-        name = self.document.fresh(name or op_type)
+        outputs = [self.document.values.fresh(op_type.lower()) for _ in range(count)]
+        name = self.document.nodes.fresh(name or op_type)
         self.nodes.append(
             helper.make_node(op_type, inputs, outputs, name, self._origin, **attributes)
         )

@@ -7,17 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, helper
+from onnx import helper
 
-from onnxgrad.errors import ArgumentError
+from onnxgrad.errors import ArgumentError, UnsupportedError
 from onnxgrad.ir import Graph, TensorType, Value, rewrite
+from onnxgrad.names import Names
 from onnxgrad.onnx_io import protos
 from onnxgrad.onnx_io.export import elementwise, layers, loops, movement  # noqa: F401 (the table)
 from onnxgrad.onnx_io.export.axes import Attempt, traced_for_export
-from onnxgrad.onnx_io.export.builder import Builder, Document, declared, type_number
+from onnxgrad.onnx_io.export.builder import Builder, Document, declared
 from onnxgrad.onnx_io.export.guards import conditions
 from onnxgrad.onnx_io.export.randomness import fresh_key, with_unseeded_dropout
+from onnxgrad.onnx_io.export.spliced import ModelCall, opset_of
 from onnxgrad.onnx_io.export.table import OPSET, entry_for, lower
+from onnxgrad.onnx_io.values import Vocabulary
 from onnxgrad.onnx_io.writer import write_file
 from onnxgrad.ops import Scan, Tensor
 from onnxgrad.ops.dropouts import Dropout
@@ -41,20 +44,14 @@ def export_function(
     graph = _lowered(traced.graph, traced.graph.inputs[len(types)] if traced.keys else None)
     values = list(_every_value(graph))
     opsets = [x.opset for x in map(entry_for, values) if x]
-    opset = max(
-        [
-            OPSET,
-            *opsets,
-            *(protos.opset_of(ModelProto.FromString(x.network.skeleton)) for x in models.calls),
-        ]
-    )
-    document = Document(opset, models.traced_as, set(types))
+    opset = max([OPSET, *opsets, *(opset_of(x.op) for x in values if isinstance(x.op, ModelCall))])
+    document = Document(opset, models.traced_as, Names(types))
     g = Builder(document)
     results = [name + _NEXT * (name in types) for name in leaf_names(traced.structure, "output")]
-    outputs = list(map(document.fresh, results))
+    outputs = list(map(document.values.fresh, results))
 
     stored = {x: document.store(x.name or "parameter", x.storage) for x in traced.parameters}
-    outputs += [document.fresh(stored[x] + _NEXT) for x in traced.written]
+    outputs += [document.values.fresh(stored[x] + _NEXT) for x in traced.written]
     if not outputs:
         raise ArgumentError("the function returns no tensor, so there is nothing to export")
     captured = [document.store("constant", Tensor(x).numpy()) for x in traced.captured]
@@ -77,12 +74,7 @@ def export_function(
     model.ir_version = helper.find_min_ir_version_for(imports, ignore_unknown=True)
     used = {name for node in main.node for name in protos.needs(node)} | {x.name for x in inputs}
     tensors = [
-        (
-            model.graph.initializer.add(
-                name=name, data_type=type_number(x.dtype), dims=x.array.shape
-            ),
-            x,
-        )
+        (protos.add_initializer(model.graph, name, x.dtype, x.array.shape), x)
         for name, x in document.initializers.items()
         if name in used
     ]
@@ -97,6 +89,10 @@ def leaf_names(structure: tree.Structure, stem: str) -> list[str]:
             yield ".".join(path) or stem
             return
         kind, keys, children = node
+        if isinstance(kind, Vocabulary):
+            raise UnsupportedError(
+                f"{'.'.join(path) or stem!r} holds strings, which cannot be exported"
+            )
         numbered = [str(n) if path else f"{stem}_{n}" for n in range(len(children))]
         for key, child in zip(keys or getattr(kind, "_fields", numbered), children, strict=True):
             yield from walk(child, [*path, str(key)])

@@ -21,14 +21,14 @@ def loop(g: Builder, value: Any, *inputs: str) -> list[str]:
         TensorType(BOOL, ()),
         *[x.type for x in op.body.inputs[: op.carried]],
     ]
-    step, goes_on, *carried = formals = [g.document.fresh("carried") for _ in types]
+    step, goes_on, *carried = formals = [g.document.values.fresh("carried") for _ in types]
     index = body.node("Sub", g.scalar(op.length - 1), step) if op.reverse else step
     slices = [body.node("Gather", x, index) for x in sequences]
     results = body.run(op.body, [*carried, *slices, *fixed])
     outputs = [body.node("Identity", y) for y in (results[0] if op.stops else goes_on, *results)]
     result_types = [types[1], *[y.type for y in op.body.outputs]]
     graph = body.graph(
-        g.document.fresh("body"),
+        g.document.values.fresh("body"),
         list(map(declared, formals, types)),
         list(map(declared, outputs, result_types)),
     )
