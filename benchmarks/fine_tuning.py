@@ -23,7 +23,7 @@ import onnxruntime
 
 import onnxgrad as og
 from benchmarks import fine_tuning_jobs
-from benchmarks.fine_tuning_jobs import JOBS
+from benchmarks.fine_tuning_jobs import JOBS, WARMUP
 from benchmarks.run import NO_TELEMETRY, PEER_SETTINGS
 
 STAGES = ("prepare", "onnxgrad", "torch", "report")
@@ -43,10 +43,10 @@ def prepare(name, folder, options):
         model.add_head(int(job.flags.split()[-1]))
         head = np.asarray(model.parameters["head.weight"])
     data = read(name, folder, model, "train")
-    data.columns = {"row": data.rows}
+    data.take = lambda rows, _: rows
     orders = []
     for epoch in range(job.epochs):
-        batches = [batch["row"] for batch, _ in data.batches(job.batch_size, [0, epoch])]
+        batches = [rows for rows, _ in data.batches(job.batch_size, [0, epoch])]
         starts = [np.arange(len(rows)) == 0 for rows in batches]
         orders.append([np.concatenate(batches), np.concatenate(starts)])
     np.savez(folder / "plan.npz", orders=orders, head=head)
@@ -65,7 +65,8 @@ def run_onnxgrad(name, folder, options):
     train, test = (folder / f"{part}{job.suffix}" for part in ("train", "test"))
     arguments = ["onnxgrad", "train", folder / "model.onnx", train, "-o", folder / "tuned.onnx"]
     arguments += ["--validation", test, "--epochs", job.epochs, "--batch-size", job.batch_size]
-    arguments += ["--lr", job.rate, "--no-keep-best", "--restart", *job.flags.split()]
+    arguments += ["--lr", job.rate, "--schedule", "linear", "--warmup", WARMUP]
+    arguments += ["--no-keep-best", "--restart", *job.flags.split()]
     print(*arguments, flush=True)
     with tempfile.TemporaryDirectory() as empty:
         seconds, _ = timed(arguments, {} if options.warm else {"ONNXGRAD_CACHE_DIR": empty})

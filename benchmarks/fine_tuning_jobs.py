@@ -13,7 +13,9 @@ import numpy as np
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 RESNET, SMOLLM2 = "timm/resnet18.a1_in1k", "HuggingFaceTB/SmolLM2-135M-Instruct"
-IMAGE_SIZE, RANK = 96, 8
+IMAGE_SIZE, RANK = 128, 8
+#: The share of the steps in which the rate rises. It then falls in a line to 0.
+WARMUP = 0.1
 GARMENTS = (
     "t-shirt",
     "trouser",
@@ -39,9 +41,9 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "text": Job(3000, 1000, 1, 32, 5e-5, "--classes 2"),
-    "images": Job(2000, 1000, 1, 32, 1e-4, "--classes 10", ""),
-    "lora": Job(320, 80, 1, 8, 3e-4, f"--lora {RANK} --loss next_token --max-length 128"),
+    "text": Job(3800, 1000, 1, 32, 5e-5, "--classes 2"),
+    "images": Job(4800, 2000, 1, 32, 1e-4, "--classes 10", ""),
+    "lora": Job(400, 80, 1, 8, 3e-4, f"--lora {RANK} --loss next_token --max-length 128"),
 }
 
 

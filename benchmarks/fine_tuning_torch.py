@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.fine_tuning_jobs import IMAGE_SIZE, JOBS, MINILM, RANK, RESNET, SMOLLM2
+from benchmarks.fine_tuning_jobs import IMAGE_SIZE, JOBS, MINILM, RANK, RESNET, SMOLLM2, WARMUP
 
 
 def resnet18():
@@ -152,11 +152,17 @@ def main(name, folder):
     model, scores, (batch, _), held_out = globals()[name](folder, plan)
     trained = {key: x for key, x in model.eval().named_parameters() if x.requires_grad}
     optimizer = torch.optim.AdamW(trained.values(), job.rate, fused=True)
+    steps = int(plan["orders"][:, 1].sum())
+    rise = round(WARMUP * steps)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda n: min(n / rise, (steps - n) / (steps - rise))
+    )
     for order in plan["orders"]:
         for rows in np.split(order[0], order[1].nonzero()[0][1:]):
             optimizer.zero_grad()
             functional.cross_entropy(*scores(*batch(rows))).backward()
             optimizer.step()
+            schedule.step()
         results = validate(scores, *held_out, job.batch_size)
     torch.save(trained, folder / "tuned.pt")
     print(json.dumps(results))

@@ -39,9 +39,10 @@ def test_a_pass_has_each_example_once_and_can_start_anywhere(seed):
         assert data.pads or own.all()
 
 
-def test_batching_by_length_leaves_little_padding():
+def test_batching_by_length_leaves_little_padding_and_few_shapes():
     data = sequences(3000, 0)
-    assert sum(batch["ids"].size for batch, _ in data.batches(16, 0)) < 1.05 * data.lengths.sum()
+    assert sum(batch["ids"].size for batch, _ in data.batches(16, 0)) < 1.07 * data.lengths.sum()
+    assert len({batch["ids"].shape[1] for batch, _ in data.batches(100, 0)}) <= 8
 
 
 def test_a_split_is_seeded_and_shares_no_example():

@@ -67,6 +67,9 @@ SAVED = {
     "spaces": CLEAN.replace(",", " , "),
     "all quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
     "empty last column": each_line(CLEAN, "{0},"),
+    "remarks": each_line(CLEAN, "{0},seen"),
+    "another target": CLEAN.replace("label", "animal"),
+    "accents apart": CLEAN.replace("é", "e\u0301"),
     "pandas index": each_line(CLEAN, "{1},{0}").removeprefix("-1"),
 }
 
@@ -109,7 +112,7 @@ def test_every_format_reads_alike(read, tmp_path):
         ("Title\n\n" + CLEAN.replace("cat\n", "cat\n \n\n").replace("6.5", "x"), "row 8, col"),
         (CLEAN.replace("cat", ""), "row 3, column 'label': the value is missing"),
         (CLEAN.replace("cat", "N/A"), "row 3, column 'label': the label is missing"),
-        (CLEAN + "1,2,3,Dog\n", "3 classes apart, but the data has 4.*--classes 4"),
+        (CLEAN + "1,2,3,fox\n", "3 classes apart, but the data has 4.*--classes 4"),
         (CLEAN.replace("6.5", "6,5"), "row 4: the header has 4 cells, and this row 5"),
         (CLEAN + "Total,14\n", "row 6: the header has 4 cells, and this row 2"),
         (CLEAN.replace("cat", '"cat'), "row 3: a cell starts with a quote"),
@@ -121,7 +124,7 @@ def test_every_format_reads_alike(read, tmp_path):
             each_line(CLEAN, "{1},{0}").replace("-1", "id", 1),
             "takes 3 numbers.*4 columns.*--ignore",
         ),
-        (CLEAN.replace("label", "animal"), "words in 'animal'. Name the target with --target"),
+        ("a,b,c,d\n1,2,3,0\n", "takes 3 numbers.*Name the target with --target"),
         (CLEAN.replace("b c", "a"), "several columns of one name"),
         (CLEAN.encode("cp1252"), "line 5: this is not utf-8 text.*--encoding"),
         (CLEAN.encode("utf-16"), "line 1: this is not utf-8 text.*--encoding"),
@@ -189,6 +192,7 @@ def labelled(*labels):
     [
         ((2, 0), 3, {}, ["0", "1", "2"], [2, 0], "cross_entropy"),
         (("2.0", "0.0"), 3, {}, ["0", "1", "2"], [2, 0], "cross_entropy"),
+        (("b", "B", "a", "b"), 2, {}, ["a", "b"], [1, 1, 0, 1], "cross_entropy"),
         ((10, 9, 1), 3, {}, ["1", "9", "10"], [2, 1, 0], "cross_entropy"),
         (("TRUE", "false"), 2, {}, ["false", "true"], [1, 0], "cross_entropy"),
         (("a", "NA"), 3, {"labels": ["NA", "b", "a"]}, ["NA", "b", "a"], [2, 0], "cross_entropy"),

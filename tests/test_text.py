@@ -127,6 +127,12 @@ def test_a_pair_of_texts_gets_its_types():
     assert batch["token_type_ids"].tolist() == [[0, 0, 1, 1]]
 
 
+def test_a_stray_column_is_not_taken_for_tokens():
+    Path("t.csv").write_text("id,label\n1,pos\n")
+    with pytest.raises(og.InputError, match="'input_ids' is missing"):
+        og.data.read("t.csv", loaded(encoder()))
+
+
 def test_quotes_in_plain_tsv_are_text():
     Path("t.tsv").write_text('label\ttext\npos\t"good" film\nneg\t"bad\npos\tgood\n')
     data = og.data.read("t.tsv", loaded(encoder()), labelled=False)

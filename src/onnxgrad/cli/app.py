@@ -1,5 +1,6 @@
 """The commands, and the one place where errors become messages."""
 
+import io
 import sys
 import warnings
 
@@ -20,6 +21,8 @@ for command in (demo.demo, inspect.inspect, train.train, run.run, check.check, p
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may be beyond the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
     try:
         app(prog_name="onnxgrad")

@@ -126,9 +126,9 @@ def train(
     )
     _announce(trainer, examples)
     rates = [f"{rate:g}" + f" (for {suited.reason}; --lr sets it)" * (lr is None)]
-    rates = rates * bool(trainer.parameters.keys() - head) + [f"{head_rate:g} for the head"] * bool(
-        head
-    )
+    if head_rate != rate and head:
+        rates = rates if trainer.parameters.keys() - head else []
+        rates.append(f"{head_rate:g} for the head")
     common.note(f"learning rate: {', '.join(rates)}")
 
     folder = checkpoint_dir or output.with_name(f"{output.name}.checkpoint")

@@ -23,6 +23,8 @@ _CELLS_AT_ONCE, _ROWS_AT_ONCE = 1 << 22, 1 << 12
 _OTHER_MARK = {".": ",", ",": "."}
 _MARK_NAME = {".": "point", ",": "comma"}
 _SPACES = " \u00a0\u202f\u2009'\u2019"  # They group digits, whatever the decimal mark.
+#: A number, however it is spelt. "$5" is a faulty one, and no word.
+_WORDLESS = re.compile(r"\W*\d[\W\d]*([eE][-+]?\d+)?\s*")
 
 #: Says where a cell is, from its position among those being converted.
 Place = Callable[[int], str]
@@ -105,7 +107,8 @@ class Cells:
         head = self._head(name)
         if not _is_text(head.type) or self.holds_lists(name):
             return False
-        return bool(2 * np.asarray(pc.match_substring_regex(head, r"\pL")).sum() > len(head))
+        cells = [x for x in head.to_pylist() if x.strip().casefold() not in MISSING]
+        return 2 * sum(not _WORDLESS.fullmatch(x) for x in cells) > len(cells)
 
     def texts(self, name: str) -> Iterator[list[str]]:
         """Some thousands at a time."""

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -76,7 +77,7 @@ def numbered(count: int) -> list[str]:
 
 def canonical(label: str) -> str:
     """Spreadsheets respell numbers and truth values: 1 as 1.0, true as TRUE."""
-    label = label.strip()
+    label = normalize("NFC", label.strip())  # macOS spells the accents of file names apart.
     if whole := _WHOLE.fullmatch(label):
         return str(int(whole[1]))
     return label.lower() if label.lower() in ("true", "false") else label
@@ -104,6 +105,9 @@ def class_numbers(
             )
     if classes is None:
         classes, source = _sorted(set(labels) - {str(IGNORED)}), "the sorted labels"
+        if count == len({x.casefold() for x in classes}):  # Each goes by its commonest spelling.
+            spellings = {labels[n].casefold(): labels[n] for n in np.bincount(codes).argsort()}
+            classes = _sorted({spellings[x.casefold()] for x in classes})
         if count is not None and (len(classes) != count and all(map(_WHOLE.fullmatch, classes))):
             classes, source = numbered(count), "the outputs' numbers"
         if count not in (None, len(classes)):

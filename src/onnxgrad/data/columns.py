@@ -89,7 +89,7 @@ class _Assignment:
         while unfed := self.job.unfed(list(self.fed)):
             tokens = text.token_input(unfed)
             port, words = tokens or unfed[0], self._text_columns() if tokens else []
-            self._feed(port, words or self._feature_columns(port, unfed))
+            self._feed(port, words or self._feature_columns(port))
             self._pad_sequences()
         self.job.settings["columns"] = self.used
         for name in self.job.wanted:
@@ -101,12 +101,14 @@ class _Assignment:
 
     def _is_whole_input(self, column: str, port: Port) -> bool:
         """A column "x" is only one of the features of an input "x" that takes several."""
-        return (
-            _width(port) in (1, None) or self.cells.holds_lists(column) or self._has_words(column)
-        )
+        return _width(port) in (1, None) or not self._has_numbers(column)
 
     def _has_words(self, column: str) -> bool:
         return self.cells.holds_words(self.table.require(column))
+
+    def _has_numbers(self, column: str) -> bool:
+        """One in each row."""
+        return not (self._has_words(column) or self.cells.holds_lists(column))
 
     def _saved_column(self, port: str, name: str) -> str:
         if (found := self.table.find(name)) is None:
@@ -137,40 +139,37 @@ class _Assignment:
             )
         return named or words
 
-    def _feature_columns(self, port: Port, unfed: Sequence[Port]) -> list[str]:
+    def _feature_columns(self, port: Port) -> list[str]:
         columns, width = self._candidates(), _width(port)
-        mask = text.mask_input(unfed) if text.token_input([port]) else None
         pattern = re.compile(re.escape(folded(port.name)) + r"[_.\[]?\d+\]?")
         numbered = [x for x in columns if pattern.fullmatch(folded(x))]
+        is_tokens = text.token_input([port]) is not None
+        mask = text.mask_input(self.ports.values()) if is_tokens else None
         is_last = not self.job.unfed([*self.fed, port.name, *([mask.name] if mask else [])])
-        if len(numbered) == width or not is_last:
+        if is_last and len(columns) == 1 and not self._has_numbers(columns[0]):
+            return columns
+        # Any number of columns would fit tokens, so a stray one must not pass for a text.
+        if len(numbered) == width or not is_last or (is_tokens and not (width or self.chosen)):
             columns = numbered
         if not columns:
             raise InputError(
                 f"the model's input {port.name!r} is missing from {self.table.path}, whose columns "
                 f"are {listed(self.table.names)}"
             )
-        if len(columns) == 1 and (
-            self.cells.holds_lists(columns[0]) or self._has_words(columns[0])
-        ):
+        if width in (None, len(columns)):
             return columns
-        if width not in (None, len(columns)):
-            words = [x for x in columns if self._has_words(x)]
-            shown = (
-                f"{listed(columns[:3])} ... {listed(columns[-3:])}"
-                if columns[6:]
-                else listed(columns)
-            )
-            fix = (
-                "Name the target with --target. " if not self.targets and self.job.labelled else ""
-            )
-            raise InputError(
-                f"the input {port.name!r} is {port} and takes {width} numbers, but "
-                f"{self.table.path} has {len(columns)} columns for it: {shown}"
-                + (f", with words in {listed(words)}" if words else "")
-                + f". {fix}Choose columns with --columns, or leave some out with --ignore"
-            )
-        return columns
+        numbers = [x for x in columns if self._has_numbers(x)]
+        if len(numbers) == width and self.chosen is None:  # The others are names or remarks.
+            return numbers
+        shown = (
+            f"{listed(columns[:3])} ... {listed(columns[-3:])}" if columns[6:] else listed(columns)
+        )
+        fix = "Name the target with --target. " if not self.targets and self.job.labelled else ""
+        raise InputError(
+            f"the input {port.name!r} is {port} and takes {width} numbers, but {self.table.path} "
+            f"has {len(columns)} columns for it: {shown}. {fix}Choose columns with --columns, or "
+            "leave some out with --ignore"
+        )
 
     def _feed(self, port: Port, columns: list[str]) -> None:
         if port.around:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +26,8 @@ from onnxgrad.errors import InputError
 
 #: How many batches' examples are sorted by length together. More pads less, but mixes less.
 _POOL = 50
+#: A compiled function keeps only so many plans.
+_MOST_WIDTHS = 64
 
 
 class Column(ABC):
@@ -84,9 +87,11 @@ class Examples(Dataset):
             raise InputError("the data has no examples")
         #: The rows of the columns that these examples are.
         self.rows: Array = np.arange(max(counts.values()))
-        ragged = (x for x in self.columns.values() if isinstance(x, Ragged) and not x.width)
+        ragged = {k: x for k, x in self.columns.items() if isinstance(x, Ragged) and not x.width}
+        offsets = next((x.offsets for x in ragged.values()), None)
         #: The length of each row of the columns, if they hold sequences.
-        self.lengths: Array | None = next((np.diff(x.offsets) for x in ragged), None)
+        self.lengths: Array | None = None if offsets is None else np.diff(offsets)
+        self._alike = {k: x for k, x in ragged.items() if np.array_equal(x.offsets, offsets)}
         #: If not, only sequences of one length share a batch.
         self.pads = True
 
@@ -101,30 +106,47 @@ class Examples(Dataset):
         """Shuffled sequences are batched with others of about their length."""
         check_count("batch_size", size)
         order, spans = self._dealt(size, None if seed is None else generator(seed))
-        made = ((self.take(order[a:b]), int(b - a)) for a, b in spans[start:])
+        width = self._widths(len(spans))
+        chosen = (order[a:b] for a, b in spans[start:])
+        made = ((self.take(rows, width(rows)), len(rows)) for rows in chosen)
         slow = any(isinstance(x, Column) and x.slow for x in self.columns.values())
         return prefetched(made) if slow else made
 
     def _dealt(self, size: int, random: np.random.Generator | None) -> tuple[Array, Array]:
         """The rows in some order, and where each batch starts and ends among them."""
         order = self.rows if random is None else random.permutation(self.rows)
-        starts = np.arange(0, len(order), size)
+        places = np.arange(len(order))
+        starts = places[::size]
         if self.lengths is not None and not self.pads:
             order = order[np.argsort(-self.lengths[order], kind="stable")]
             rising = -self.lengths[order]
-            starts = np.flatnonzero(
-                (np.arange(len(order)) - rising.searchsorted(rising)) % size == 0
-            )
+            starts = np.flatnonzero((places - rising.searchsorted(rising)) % size == 0)
         elif self.lengths is not None and random is not None:
-            order = order[
-                np.lexsort((self.lengths[order], np.arange(len(order)) // (_POOL * size)))
-            ]
+            order = order[np.lexsort((self.lengths[order], places // (_POOL * size)))]
         spans = np.stack([starts, np.append(starts[1:], len(order))], 1)
         return order, spans if self.lengths is None or random is None else random.permutation(spans)
 
-    def take(self, rows: Array) -> dict[str, Array]:
-        """The batch of these rows of the columns."""
-        return {name: _take(column, rows) for name, column in self.columns.items()}
+    def _widths(self, batches: int) -> Callable[[Array], int | None]:
+        """What a batch is padded to: its longest, rounded up so that few shapes need a plan.
+
+        A plan costs about as much as a step. Rounding to multiples of g needs about mean / g of
+        them, and wastes batches * g / mean steps, so g goes with mean / sqrt(batches).
+        """
+        lengths = self.lengths
+        if lengths is None or not self.pads:
+            return lambda _: None
+        own = lengths[self.rows]
+        longest = int(own.max())
+        grid = math.ceil(max(1.5 * own.mean() / math.sqrt(batches), longest / _MOST_WIDTHS))
+        return lambda rows: min(-(-int(lengths[rows].max()) // grid) * grid, longest)
+
+    def take(self, rows: Array, width: int | None = None) -> dict[str, Array]:
+        """The batch of these rows of the columns. Its sequences are padded to `width`, if given."""
+        widened = {name: replace(x, width=width) for name, x in self._alike.items()}
+        return {name: _take(x, rows) for name, x in (self.columns | widened).items()}
+
+    def width_of(self, batch: Mapping[str, Array]) -> int:
+        return int(batch[next(iter(self._alike))].shape[1])
 
     def subset(self, positions: Array | slice) -> Self:
         """Some of the examples, in the order given. Nothing is copied."""

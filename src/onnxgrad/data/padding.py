@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from onnxgrad.data.examples import Examples, Ragged
+from onnxgrad.data.examples import Examples
 from onnxgrad.dtypes import F64, Array
 from onnxgrad.model import Model
 
 _TOLERANCE = 1e-3
+
+
+def inputs_of(model: Model, batch: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: x for name, x in batch.items() if name in model.network.inputs}
 
 
 def with_and_without(
@@ -23,14 +26,9 @@ def with_and_without(
         return {}
     rows = np.full(2, lengths.argmin())  # A batch of one would be compiled apart.
     width = int(min(2 * lengths.min() + 8, lengths.max()))
-    plain = {name: x for name, x in examples.take(rows).items() if name in model.network.inputs}
-    padded = plain | {
-        name: replace(column, width=width).take(rows)
-        for name, column in examples.columns.items()
-        if name in plain and isinstance(column, Ragged) and plain[name].shape[1] == lengths.min()
-    }
     training = False if any(x.op_type == "Dropout" for x in model.network.nodes) else None
-    longer, shorter = (model.run(x, outputs, training) for x in (padded, plain))
+    batches = (inputs_of(model, examples.take(rows, n)) for n in (width, None))
+    longer, shorter = (model.run(batch, outputs, training) for batch in batches)
     return {x: (longer[x], y) for x, y in shorter.items() if isinstance(y, np.ndarray)}
 
 

@@ -40,11 +40,11 @@ def predict(
     shapes: dict[str, tuple[int, ...]] = {}
     done = 0
     for batch, count in examples.subset(order).batches(batch_size):
-        inputs = {name: x for name, x in batch.items() if name in model.network.inputs}
-        for name, y in model.run(inputs, outputs).items():
+        for name, y in model.run(padding.inputs_of(model, batch), outputs).items():
             shape = shapes.setdefault(name, np.shape(y)[1:])  # The first batch is the longest.
             if lengths is not None and token_axes.get(name) and len(y) == count:
-                y = _unpadded(y, token_axes[name], lengths[order[done : done + count]], shape)
+                pads = examples.width_of(batch) - lengths[order[done : done + count]]
+                y = _unpadded(y, token_axes[name], pads, shape)
             if np.shape(y) != (count, *shape):
                 raise ShapeError(
                     f"{name!r} has no row of one shape for each example, so it cannot be computed "
@@ -57,9 +57,9 @@ def predict(
     return found if lengths is None else {x: _rows(y, order.argsort()) for x, y in found.items()}
 
 
-def _unpadded(y: Array, axes: list[int], lengths: Array, shape: tuple[int, ...]) -> Array:
+def _unpadded(y: Array, axes: list[int], pads: Array, shape: tuple[int, ...]) -> Array:
     kept = np.zeros((len(y), *shape), y.dtype)
-    for n, padded in enumerate(lengths.max() - lengths):
+    for n, padded in enumerate(pads):
         own = [slice(extent - padded * (axis in axes)) for axis, extent in enumerate(y.shape)]
         kept[n][tuple(own[1:])] = y[n][tuple(own[1:])]
     return kept
@@ -105,4 +105,4 @@ def first_output(model: Model, examples: Examples) -> tuple[Any, int]:
         np.full(size, 0 if examples.lengths is None else examples.lengths.argmax())
     )
     first = prediction(model)
-    return model({x: batch[x] for x in batch if x in model.network.inputs}, [first])[first], size
+    return model(padding.inputs_of(model, batch), [first])[first], size

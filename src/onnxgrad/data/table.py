@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,7 @@ BLOCK = 1 << 24
 
 def folded(name: str) -> str:
     """Names of columns match whatever their letter case, spaces and underscores."""
-    return re.sub(r"[\s_\-\u200b\ufeff]+", "_", name.casefold()).strip("_")
+    return re.sub(r"[\s_\-\u200b\ufeff]+", "_", normalize("NFKC", name).casefold()).strip("_")
 
 
 @dataclass
