@@ -82,10 +82,10 @@ def test_after_ctrl_c_the_same_command_resumes_to_the_same_bits(command, monkeyp
     assert command(f"{line} whole.onnx")[0] == 0
     take, batches = og.data.Examples.take, itertools.count()
 
-    def interrupted(self, rows):
+    def interrupted(self, *rows):
         if next(batches) == 25:
             signal.raise_signal(signal.SIGINT)
-        return take(self, rows)
+        return take(self, *rows)
 
     monkeypatch.setattr(og.data.Examples, "take", interrupted)
     status, output = command(f"{line} tuned.onnx")

@@ -88,9 +88,9 @@ class Examples(Dataset):
         #: The rows of the columns that these examples are.
         self.rows: Array = np.arange(max(counts.values()))
         ragged = {k: x for k, x in self.columns.items() if isinstance(x, Ragged) and not x.width}
-        offsets = next((x.offsets for x in ragged.values()), None)
+        offsets = next((x.offsets for x in ragged.values()), np.zeros(0))
         #: The length of each row of the columns, if they hold sequences.
-        self.lengths: Array | None = None if offsets is None else np.diff(offsets)
+        self.lengths: Array | None = np.diff(offsets) if ragged else None
         self._alike = {k: x for k, x in ragged.items() if np.array_equal(x.offsets, offsets)}
         #: If not, only sequences of one length share a batch.
         self.pads = True
