@@ -129,6 +129,11 @@ def test_class_weights_weigh_batches_but_not_accuracy():
         ("y = Softmax(z)", 17),
         ("y = Softmax(z)", 11),
         ("y = LogSoftmax(z)", 17),
+        (
+            "m = ReduceMax<axes = [1]>(z) s = Sub(z, m) e = Exp(s) "
+            "t = ReduceSum<axes = [1]>(e) y = Div(e, t)",
+            11,
+        ),
         ("p = Softmax(z) y = Log(p)", 17),
         ("t = Transpose(z) p = Softmax<axis = 0>(t) d = Transpose(p) y = Cast<to = 1>(d)", 17),
     ],
@@ -231,3 +236,13 @@ def test_a_sequence_may_be_as_long_as_there_are_classes():
 def test_nll_of_some_of_the_classes_does_not_normalise_them_again():
     trainer = og.Trainer(linear("y = LogSoftmax(z)"), lambda t: og.nll(t["y"][:, :2], t["to"]))
     assert_close(trainer.step({"x": X, "to": LABELS % 2}), -log_softmax(Z)[ROWS, LABELS % 2].mean())
+
+
+def test_probabilities_that_are_normalised_again_as_scikit_learn_does():
+    graph = """g (float[n, 8] x) => (float[n, 3] y) {
+        z = MatMul(x, w) p = Softmax(z) y = ai.onnx.ml.Normalizer<norm = "L1">(p)
+    }"""
+    model = og.load(onnx_model(graph, domains=', "ai.onnx.ml": 1', w=normal(8, 3)))
+    assert_close(
+        og.Trainer(model).step({"x": X, "to": LABELS}), FORMULAS["cross_entropy"][1].mean()
+    )

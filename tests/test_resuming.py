@@ -112,6 +112,18 @@ def test_ctrl_c_finishes_the_step_and_loses_nothing(method, call, unbroken, tmp_
     assert len(calls) == (42 if method == "take" else 7)
 
 
+@pytest.mark.parametrize(("echo_seconds", "files"), [(1e9, ["checkpoint.safetensors"]), (-1, [])])
+def test_a_second_ctrl_c_does_not_wait_unless_it_is_an_echo(
+    echo_seconds, files, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("onnxgrad.train.interrupts.ECHO_SECONDS", echo_seconds)
+    for _ in range(2):
+        signalling(monkeypatch, "take", 2)
+    with pytest.raises(KeyboardInterrupt):
+        fit(fitter(), tmp_path)
+    assert os.listdir(tmp_path) == files
+
+
 def test_sigterm_reaches_its_own_handler_after_the_checkpoint(tmp_path, monkeypatch):
     signalling(monkeypatch, "take", 3, signal.SIGTERM)
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(str(os.listdir(tmp_path))))

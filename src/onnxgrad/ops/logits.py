@@ -8,14 +8,15 @@ from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS
 from onnxgrad.ir import Value
 from onnxgrad.ops.activations import Sigmoid
-from onnxgrad.ops.arithmetic import Sub
+from onnxgrad.ops.arithmetic import Abs, Div, Sub
 from onnxgrad.ops.joining import Concat
 from onnxgrad.ops.lazy import Tensor
-from onnxgrad.ops.logic import Cast, Surrogate
+from onnxgrad.ops.logic import Cast, Surrogate, Where
 from onnxgrad.ops.losses import as_scores, ledger
 from onnxgrad.ops.normalization import LogSoftmax, Softmax
-from onnxgrad.ops.transcendental import Log
-from onnxgrad.ops.views import View
+from onnxgrad.ops.reductions import Sum
+from onnxgrad.ops.transcendental import Exp, Log
+from onnxgrad.ops.views import Broadcast, View
 
 
 class Ending(Enum):
@@ -54,6 +55,10 @@ def _behind(value: Value, normalised: bool) -> tuple[Tensor, Ending] | None:
             return _behind(x, normalised)
         case Value(Surrogate(), [_, x]):
             return _behind(x, normalised)
+        case Value(Div(), [x, total]) if axes_summed := _axes_summed(total, x):
+            # A softmax in pieces, or probabilities that are made to add up to 1.
+            if (logs := _logarithm(x)) is not None:
+                return ops.log_softmax(logs, axes_summed) if normalised else logs, Ending.SOFTMAX
         case Value(Concat(axis), [Value(Sub(), [one, p]), second]) if p is second:
             # Both classes' probabilities from one sigmoid, as scikit-learn's converter writes them.
             found = _behind(p, normalised=False)
@@ -61,6 +66,23 @@ def _behind(value: Value, normalised: bool) -> tuple[Tensor, Ending] | None:
                 pair = ops.concatenate([ops.zeros_like(found[0]), found[0]], axis)
                 return ops.log_softmax(pair, axis) if normalised else pair, Ending.SOFTMAX
     return None
+
+
+def _axes_summed(total: Value, x: Value) -> tuple[int, ...]:
+    """Those over which `total` adds up `x`. None do, if it is something else."""
+    match total:
+        case Value(Broadcast(), [inner]) | Value(Where(), [_, _, inner]):  # A guard against 0.
+            return _axes_summed(inner, x)
+        case Value(Sum(axes), [Value(Abs(), [term]) | term]) if term is x:
+            return axes
+    return ()
+
+
+def _logarithm(x: Value) -> Tensor | None:
+    if isinstance(x.op, Exp):
+        return Tensor(x.inputs[0])
+    found = _behind(x, normalised=True)
+    return None if found is None or found[1] is Ending.LOG_SOFTMAX else found[0]
 
 
 def _is_one(x: Tensor) -> bool:

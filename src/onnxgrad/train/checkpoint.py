@@ -65,6 +65,8 @@ class Checkpoint:
     @staticmethod
     def read(path: Path) -> Checkpoint:
         tensors: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+        if not os.path.isfile(path):
+            raise FileError(f"cannot read {path}: there is no such file")
         try:
             with understood(path), safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}

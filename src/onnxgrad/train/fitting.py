@@ -209,11 +209,8 @@ class Run:
                 if checkpoints.is_due(taken, ends_epoch=False):
                     self._checkpoint()
         if not whole[1]:
-            raise InputError(
-                "the data has no targets that count"
-                if position.batch
-                else "the data has no batches"
-            )
+            lacking = "targets that count" if position.batch else "batches"
+            raise InputError(f"the data has no {lacking}")
         stepper.flush()
 
     def _end_epoch(self, history: History) -> None:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import signal
 import threading
+import time
 from typing import Any, Self
+
+#: A wrapper passes on the signal that its whole process group has just had. That is no second one.
+ECHO_SECONDS = 0.5
 
 
 class Interrupts:
@@ -17,7 +21,7 @@ class Interrupts:
         self._enabled = enabled and threading.current_thread() is threading.main_thread()
         self._handlers: dict[int, Any] = {}
         self.noted: int | None = None
-        self.insisted = False
+        self.insisted, self._noted_at = False, 0.0
 
     def __enter__(self) -> Self:
         for number in (signal.SIGINT, signal.SIGTERM) if self._enabled else ():
@@ -26,8 +30,10 @@ class Interrupts:
         return self
 
     def _note(self, number: int, _: object) -> None:
-        self.insisted, self.noted = self.noted is not None, number
-        if self.insisted:
+        if self.noted is None:
+            self.noted, self._noted_at = number, time.monotonic()
+        elif time.monotonic() - self._noted_at > ECHO_SECONDS:
+            self.insisted = True
             raise KeyboardInterrupt
 
     def check(self) -> None:

@@ -101,16 +101,14 @@ class Checkpoints:
                 state.check_model(self._stepper, checkpoint, self.path)
                 position, trainer = Position(**run["position"]), checkpoint.trainer
                 differences = self._differences(checkpoint, run)
-                if (
-                    begun := trainer["epochs"] - position.first_epoch + bool(position.batch)
-                ) > epochs:
+                begun = trainer["epochs"] - position.first_epoch + bool(position.batch)
+                if begun > epochs:
                     differences.append(f"epochs is {epochs}, and it has reached epoch {begun}")
                 seed, steps, rates = int(trainer["seed"]), int(trainer["steps"]), run["last_rates"]
             if not differences:
                 arrange(seed, position)
-                differences = (
-                    self._rate_differences(steps, rates) if steps > position.first_step else []
-                )
+                if steps > position.first_step:
+                    differences = self._rate_differences(steps, rates)
             if differences:
                 raise CheckpointError(
                     f"{self.path} is a checkpoint of another run: {identity.joined(differences)}"
