@@ -179,6 +179,13 @@ def test_demo_reaches_95_percent_and_onnxruntime_agrees(command):
         float(re.findall(r"accuracy ([\d.]+)%", subprocess.check_output(example, text=True))[0])
         > 80
     )
+    saliency, uncertainty = (
+        subprocess.check_output([sys.executable, ROOT / "examples" / name, "demo"], text=True)
+        for name in ("saliency.py", "uncertainty.py")
+    )
+    assert float(saliency.split()[-1]) < 1e-4
+    doubtful, sure = map(float, re.findall(r"accuracy ([\d.]+)%", uncertainty))
+    assert doubtful < sure
 
 
 def test_a_built_wheel_trains_outside_the_checkout(command, tmp_path):

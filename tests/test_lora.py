@@ -114,6 +114,32 @@ def test_a_quantised_base_keeps_its_codes_and_a_branch(name, tmp_path):
     assert abs(model.vjp(X, {"y": normal(5, 6)})[model.added[0]]).min() > 0
 
 
+@pytest.mark.parametrize(
+    "op, codes, shape, bias",
+    [
+        ("QLinearMatMul", CODES, (5, 32), ""),
+        ("QLinearConv", CODES.T.reshape(6, 8, 2, 2), (2, 8, 3, 4), ", b"),
+    ],
+)
+def test_a_layer_on_codes_is_adapted_before_it_rounds(op, codes, shape, bias, tmp_path):
+    axes = ", ".join("?" * len(shape))
+    proto = graph(
+        f"""q = QuantizeLinear(x, s, z) p = {op}(q, s, z, w, scales, zeros, step, z{bias})
+            y = DequantizeLinear(p, step, z)""",
+        x=f"float[{axes}]",
+        y=f"float[{axes}]",
+        s=np.float32(0.03),
+        z=np.uint8(128),
+        step=np.float32(0.25),
+        w=codes,
+        scales=abs(normal(6)) / 50,
+        zeros=np.zeros(6, np.int8),
+        b=np.arange(6, dtype="i4") * 999,
+    )
+    model = adapted(proto, feeds := {"x": normal(*shape)})
+    assert_close(judge(checked(model, tmp_path), feeds), model.run(feeds))
+
+
 def test_half_precision_stays_half_precision(tmp_path):
     proto = graph("y = MatMul(x, w)", x="float16[n, 32]", y="float16[n, 6]", w=W.astype("float16"))
     feeds = {"x": X["x"].astype("float16")}

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -24,6 +24,7 @@ from onnxgrad.onnx_io.registry import canonical_domain
 PROTO_LIMIT = 2**31 - 2**24
 SMALL_TENSOR = 1024
 _PAGE = 4096
+Piece = bytes | memoryview
 
 
 def write_network(network: Network, path: Path, keep_dropout: bool) -> None:
@@ -53,6 +54,7 @@ def write_file(
         for (_, stored), size in zip(tensors, sizes, strict=True)
     ]
     data_path = _data_path(sources, path)
+    initializers, streamed = set(map(id, model.graph.initializer)), {}
     # Both files are written in full before either takes the place of an old one.
     with ExitStack() as files:
         file = files.enter_context(replacing(path))
@@ -62,10 +64,46 @@ def write_file(
                 tensor.string_data.extend(numpy_helper.from_array(stored.array).string_data)
             elif data and is_outside:
                 _append(tensor, _in_file_type(stored), data, data_path.name)
+            elif id(tensor) in initializers:
+                streamed[id(tensor)] = _in_file_type(stored)
             else:
                 tensor.raw_data = _in_file_type(stored).tobytes()
-        file.write(model.SerializeToString())
+        file.writelines(_pieces(model, streamed))
         file.flush()
+
+
+def _pieces(model: ModelProto, contents: Mapping[int, Array]) -> list[Piece]:
+    """The model serialised, with `contents` for its initializers of these ids. It empties `model`.
+
+    The arrays are written from where they are. Through protobuf, each would be copied three times.
+    """
+    tensors: list[list[Piece]] = [
+        _with_field(x, "raw_data", [[_bytes_of(contents[id(x)])]] if id(x) in contents else [])
+        for x in model.graph.initializer
+    ]
+    return _with_field(model, "graph", [_with_field(model.graph, "initializer", tensors)])
+
+
+def _with_field(message: Any, name: str, values: list[list[Piece]]) -> list[Piece]:
+    """The bytes that protobuf would write if the field held these serialised values."""
+    number = message.DESCRIPTOR.fields_by_name[name].number
+    message.ClearField(name)
+    others = message.SerializeToString()
+    for earlier in [x.name for x, _ in message.ListFields() if x.number < number]:
+        message.ClearField(earlier)
+    place = len(others) - message.ByteSize()
+    framed = (piece for x in values for piece in (_header(number, sum(map(len, x))), *x))
+    return [others[:place], *framed, others[place:]]
+
+
+def _header(number: int, size: int) -> bytes:
+    """The tag of a field of bytes, then its length in base 128."""
+    digits = [size >> shift & 127 for shift in range(0, max(size.bit_length(), 1), 7)]
+    return bytes([number << 3 | 2, *(x | 128 for x in digits[:-1]), digits[-1]])
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(U8).data
 
 
 def _set_metadata(model: ModelProto, metadata: Mapping[str, str]) -> None:
@@ -104,7 +142,7 @@ def _append(tensor: TensorProto, array: Array, data: BinaryIO, location: str) ->
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", data.tell()), ("length", array.nbytes)):
         tensor.external_data.add(key=key, value=str(value))
-    data.write(array.reshape(-1).view(np.uint8).data)
+    data.write(_bytes_of(array))
 
 
 def _fed_names(model: ModelProto) -> set[str]:

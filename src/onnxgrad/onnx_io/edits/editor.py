@@ -57,11 +57,13 @@ class Editor:
     ) -> str:
         """Add a node, and give its result's name. `axes` goes wherever the opset has them."""
         broadcasts = self.opset >= 7 or len(inputs) == 1
-        if not (broadcasts and defs.has(op_type, self.opset)):
+        exists = broadcasts and defs.has(op_type, self.opset)
+        known = defs.get_schema(op_type, self.opset).attributes if exists else {}
+        if not exists or attributes.keys() - {"axes", *known}:
             raise UnsupportedError(
                 f"this edit needs {op_type}, and the file's opset {self.opset} is too old for it"
             )
-        if "axes" in attributes and "axes" not in defs.get_schema(op_type, self.opset).attributes:
+        if "axes" in attributes and "axes" not in known:
             inputs = [*inputs, self.constant(f"{scope}/axes", attributes.pop("axes"), I64)]
         self.last_node = name = self.fresh(f"{scope}/{op_type}")
         output = output or self.fresh(f"{name}_output")

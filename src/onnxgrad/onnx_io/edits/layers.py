@@ -13,6 +13,8 @@ from onnxgrad.onnx_io.declarations import element_type
 from onnxgrad.onnx_io.edits.editor import Editor
 from onnxgrad.onnx_io.network import Node, Stored
 
+#: These take and give codes, so their layers have no float ends until they are taken apart.
+ON_CODES = ("QLinearMatMul", "QLinearConv")
 _QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 #: What quantisers put after a weight's name.
 _QUANTISED = re.compile(r"_(quantized|Q\d+|DQ_Q\d+)$")
@@ -111,6 +113,7 @@ class Layers:
         if len(node.inputs) < 2:
             return None
         x, stored = node.inputs[1::-1] if node.op_type == "Gather" else node.inputs[:2]
+        stored = node.inputs[3] if node.op_type in ON_CODES else stored
         weight, given = self.operand(stored), node.attributes
         if weight is None or self.operand(x):
             return None
@@ -135,6 +138,8 @@ class Layers:
             case "MatMulInteger" | "ConvInteger" if given.get("group", 1) == 1:
                 kind = Kind.CONVOLUTION if node.op_type == "ConvInteger" else kind
                 start, end, dtype = self._unquantised(x), self._rescaled(node), F32
+            case "QLinearMatMul" | "QLinearConv" if given.get("group", 1) == 1:
+                kind, dtype = Kind.CONVOLUTION if node.op_type == "QLinearConv" else kind, F32
             case _:
                 return None
         fits = kind is Kind.CONVOLUTION or len(shape) == 2

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from onnxgrad.dtypes import Array, widened
+from onnxgrad.dtypes import F32, Array, widened
 from onnxgrad.errors import ArgumentError
 from onnxgrad.names import listed, matching
 from onnxgrad.onnx_io.edits.editor import Editor
-from onnxgrad.onnx_io.edits.layers import Kind, Layer, Layers
+from onnxgrad.onnx_io.edits.layers import ON_CODES, Kind, Layer, Layers
 from onnxgrad.onnx_io.network import Adapter, Network, Stored
 from onnxgrad.onnx_io.weights import find_uses, new_weight
 
@@ -95,8 +96,11 @@ def _beside_layer(
     editor: Editor, layer: Layer, stem: str, rank: int, alpha: float, rng: np.random.Generator
 ) -> Adapter:
     """y + (x A) B: no gradient is then taken with respect to anything of the weight's size."""
-    base, total = editor.intercept(layer.output, f"{stem}/base")
-    given, x = layer.node.attributes, layer.input
+    given, on_codes = layer.node.attributes, layer.node.op_type in ON_CODES
+    if on_codes:
+        (x, base), total = _dequantised(editor, layer, stem), editor.fresh(f"{stem}/total")
+    else:
+        x, (base, total) = layer.input, editor.intercept(layer.output, f"{stem}/base")
     if layer.kind is Kind.CONVOLUTION:
         first = new_weight(rng, (rank, *layer.shape[1:]), math.prod(layer.shape[1:]))
         second = np.zeros((layer.width, rank) + (1,) * (first.ndim - 2))
@@ -106,8 +110,7 @@ def _beside_layer(
     down = editor.parameter(f"{stem}_A", first, layer.dtype)
     up = editor.parameter(f"{stem}_B", second, layer.dtype)
     if layer.kind is Kind.CONVOLUTION:
-        window = {key: given[key] for key in _WINDOW if given.get(key, "NOTSET") != "NOTSET"}
-        narrow = editor.node("Conv", [x, down], stem, **window)
+        narrow = editor.node("Conv", [x, down], stem, **_window(layer))
     elif layer.kind is Kind.LOOKUP:
         narrow = editor.node("Gather", [down, x], stem)
     else:
@@ -117,7 +120,33 @@ def _beside_layer(
     scaled = editor.node("Mul", [narrow, scale], stem)
     widen = "Conv" if layer.kind is Kind.CONVOLUTION else "MatMul"
     editor.node("Add", [base, editor.node(widen, [scaled, up], stem)], stem, total)
-    return Adapter(down, up, scale, editor.last_node)
+    adapter = Adapter(down, up, scale, editor.last_node)
+    if on_codes:
+        editor.node("QuantizeLinear", [total, *layer.node.inputs[6:8]], stem, layer.output)
+    return adapter
+
+
+def _window(layer: Layer) -> dict[str, Any]:
+    given = layer.node.attributes
+    return {key: given[key] for key in _WINDOW if given.get(key, "NOTSET") != "NOTSET"}
+
+
+def _dequantised(editor: Editor, layer: Layer, stem: str) -> tuple[str, str]:
+    """Replace the node by a float one, and give its input and its result.
+
+    The branch must join before the result is rounded, or a small change would be lost.
+    """
+    inputs, is_product = layer.node.inputs, layer.kind is Kind.PRODUCT
+    scales = editor.network.constants.get(inputs[4])
+    by_channel = {"axis": int(is_product)} if scales and scales.array.size > 1 else {}
+    editor.move_after(layer.output)
+    editor.remove(layer.output)
+    x = editor.node("DequantizeLinear", inputs[:3], stem)
+    operands = [x, editor.node("DequantizeLinear", inputs[3:6], stem, "", **by_channel)]
+    for bias in inputs[8:]:
+        step = editor.node("Mul", [inputs[1], inputs[4]], stem)
+        operands.append(editor.node("Mul", [editor.cast(bias, F32, stem), step], stem))
+    return x, editor.node("MatMul" if is_product else "Conv", operands, stem, **_window(layer))
 
 
 def _onto_weight(

@@ -74,7 +74,9 @@ def _unfree(attempt: Attempt, types: Mapping[str, TensorType], axes: Axes) -> li
     given, names = _extents(types, axes), attempt.fixed()
     if not names and not attempt.admits(given):
         names = {name for symbol, name in attempt.symbols.items() if symbol.value != given[name]}
-    return [place for place, name in axes.items() if name in names]
+    return [
+        (x, n) for (x, n), name in axes.items() if name in names or types[x].shape[n] != given[name]
+    ]
 
 
 def _without_coincidences(
