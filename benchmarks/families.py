@@ -225,8 +225,9 @@ ENGINES = {"onnxgrad": _onnxgrad, "onnxruntime": _onnxruntime, "torch": _torch}
 def _timed(call):
     """The median seconds, and numbers from which the engines' results can be compared."""
     result = call().astype(float)
-    along = result.ravel() @ np.cos(np.arange(result.size))
-    return {"seconds": median_seconds(call, 0.1, 5), "norm": np.linalg.norm(result), "along": along}
+    # Not through BLAS, whose threads would go on spinning while the call is timed.
+    along, norm = (result.ravel() * np.cos(np.arange(result.size))).sum(), (result**2).sum() ** 0.5
+    return {"seconds": median_seconds(call, 0.1, 5), "norm": norm, "along": along}
 
 
 def measure(engine, name):

@@ -109,7 +109,8 @@ def recurrence(batch, length):
 def test_new_batch_sizes_and_lengths_need_no_new_trace(make, monkeypatch):
     proto, _ = make(3, 7).build()
     model, traces = og.load(proto), []
-    monkeypatch.setattr(model, "tensors", lambda x, real=model.tensors: traces.append(x) or real(x))
+    real = model._execute
+    monkeypatch.setattr(model, "_execute", lambda *given: traces.append(given) or real(*given))
     for batch, length in [(3, 7), (4, 9), (11, 13)]:
         feeds = make(batch, length).build()[1]
         assert_close(model.run(feeds), judge(proto, feeds), 2e-5)

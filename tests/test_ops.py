@@ -92,7 +92,7 @@ def test_every_kernel_compiles_for_targets_that_cannot_run_here(target):
     for case in CASES:
         graph = function_of(with_gradients(case)).graph(named(case.arrays(np.float32)), "order")
         for step in make_plan(graph, {}, (), Machine(target, 2)).steps:
-            kernels |= {launch.definition for launch in (step, step.epilogue) if launch}
+            kernels |= {launch.definition for launch in (step, *step.inner.values())}
     assembly = "".join(emit_assembly(kernel, target) for kernel in kernels)
     marks = {"neon": "fmla", "avx512": "zmm", "avx2": "ymm", "sse4": "xmm"}
     assert marks[target.name] in assembly
@@ -104,6 +104,6 @@ def test_a_new_size_needs_no_new_code():
 
     def kernels(rows):
         plan = plan_of(block, np.zeros((rows, 48), "f4"), np.zeros((48, 48), "f4"))
-        return {launch.definition for x in plan.steps for launch in (x, x.epilogue) if launch}
+        return {launch.definition for x in plan.steps for launch in (x, *x.inner.values())}
 
     assert kernels(70) == kernels(101)

@@ -157,5 +157,5 @@ def test_errors_name_their_cause(case, cause):
 
 def test_decoding_without_pillow_names_the_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(og.Error, match="pip install pillow"):
+    with pytest.raises(og.Error, match="needs pillow"):
         run(Case("ImageDecoder", [Fed(np.zeros(9, np.uint8))]))

@@ -123,6 +123,12 @@ class Kernel:
         function = Pointer.at(address, U8)
         return address.derive(f"call i64 {function.ref}({', '.join(map(str, operands))})")
 
+    def run(self, name: str, bases: Pointer) -> None:
+        """Run the one tile of an inner launch. Its arguments follow this kernel's own."""
+        self.call(
+            self.word(name), self.arguments + self.word(f"{name}.words"), bases, 0, self.scratch
+        )
+
     def invoke(self, routine: Definition, **arguments: Pointer | Operand) -> None:
         """Run a routine, with each of its words by name."""
         name, _, positions, _ = write_routine(routine, self.target)

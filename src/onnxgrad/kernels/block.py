@@ -58,6 +58,8 @@ class _Writer:
         k, lanes = self.k, self.lanes
         panel_vectors = tile_vectors(k.target)
         for row in k.range(0, k.word("rows"), TILE_ROWS):
+            if "a_step" in self.product.tables:
+                self._fetch_narrow(row + TILE_ROWS)
             sources = [self._row("a", row + offset) for offset in range(TILE_ROWS)]
             results = [self._row("c", row + offset) for offset in range(TILE_ROWS)]
             couples = ((k.word("rows") - row).at_most(TILE_ROWS) + 1) >> 1
@@ -77,6 +79,15 @@ class _Writer:
                             sums = self._multiply(sources[:height], ahead, panel, width)
                             self._store(sums, [x + column for x in results[:height]], count)
                 number.value += 1
+
+    def _fetch_narrow(self, row: Vec) -> None:
+        """With less than a panel's columns, memory is slower than the arithmetic."""
+        k = self.k
+        with k.when(k.word("columns") < panel_width(k.target, self.dtype)):
+            rows = [self._row("a", row + TILE_ROWS + offset) for offset in range(TILE_ROWS)]
+            for step in k.range(0, k.word("depth"), ALIGNMENT // self.dtype.itemsize):
+                for source in rows:
+                    (source + self._offset("a_step", step)).prefetch()
 
     def _multiply(
         self, rows: list[Pointer], ahead: Pointer, panel: Pointer, width: int

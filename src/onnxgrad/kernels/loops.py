@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from onnxgrad import dtypes
 from onnxgrad.codegen import Kernel, Pointer, Variable, Vec, formulas, select
 from onnxgrad.codegen.vector import Ramp
-from onnxgrad.dtypes import F32, I64, U8
+from onnxgrad.dtypes import F32, I32, I64, U8
 from onnxgrad.kernels import slots
 from onnxgrad.kernels.program import (
     INNER,
@@ -48,7 +48,9 @@ class LoopNest:
     row_axes: int  #: Not counting the lane axis, as `inner_axes` does not.
     inner_axes: int
     lanes_inner: bool
+    window: tuple[int, ...]  #: The inner extents, if they are so small that they are unrolled.
     unroll: int  #: Vectors at a time; 0 for scalar code.
+    tail: int  #: The same for what is left of a row after whole steps, under a mask.
     #: Its rows are long. The processor's own prefetching falls behind when a loop computes much.
     streams: bool
     is_epilogue: bool
@@ -76,8 +78,9 @@ class _Writer:
     def __init__(self, nest: LoopNest, k: Kernel) -> None:
         self.nest, self.k = nest, k
         self.steps, self.schedule = nest.program.steps, nest.schedule
-        self.narrow = k.target.lanes(F32) if nest.unroll else 1
-        self.widths = sorted({self.narrow * max(nest.unroll, 1), self.narrow}, reverse=True)
+        self.vector = k.target.lanes(F32) if nest.unroll else 1
+        self.narrow = self.vector * nest.tail
+        self.widths = sorted({self.vector * max(nest.unroll, 1), self.narrow}, reverse=True)
         self._words: dict[str, Vec] = {}
         self.inner_range: tuple[Any, Any] = (0, 0)
 
@@ -167,7 +170,7 @@ class _Writer:
             k.leave_if(row.value >= end)
 
     def _lane_blocks(self, row: _Place) -> Iterator[_Place]:
-        """Whole blocks of vectors, then what is left one masked vector at a time."""
+        """Whole blocks of vectors, then what is left in masked steps."""
         k, wide = self.k, self.widths[0]
         start, stop = self.lane_range
         whole = stop - ((stop - start) & (wide - 1))
@@ -183,7 +186,8 @@ class _Writer:
             yield from self._lane_blocks(place) if self.nest.lanes_inner else [place]
             return
         bounds = (0, self.k.word(f"inner{axis}")) if axis else self.inner_range
-        for index in self.k.range(*bounds):
+        unrolled = self.nest.window and map(self.k.constant, range(self.nest.window[axis]))
+        for index in unrolled or self.k.range(*bounds):
             yield from self._inner_places(self._moved(place, f"inner{axis}", index), axis + 1)
 
     def _settle(self, known: dict[int, Vec], place: _Place, within: int, stage: int) -> None:
@@ -261,7 +265,7 @@ class _Writer:
             cursor = Ramp(cursor, lanes)
         elif lanes > 1 and (scattered or access.source is not Source.MEMORY):
             cursor += self.k.iota(lanes)
-        elif lanes > self.narrow and self.nest.streams:
+        elif lanes > self.vector and self.nest.streams:
             for offset in range(0, lanes * cursor.dtype.itemsize, ALIGNMENT):
                 (cursor.cast(U8) + (PREFETCH_BYTES + offset)).prefetch()
         return cursor, max(lanes, cursor.lanes)
@@ -290,11 +294,25 @@ class _Writer:
 
     def _store(self, store: Store, known: dict[int, Vec], place: _Place) -> None:
         index = None if store.indexed_by is None else known[store.indexed_by]
+        if store.accumulate and index is not None and self.nest.lanes_inner:
+            return self._scatter_in_order(store, known[store.step], index, place)
         pointer, lanes = self._address(store.operand, index, place)
         value, step = known[store.step].splat(lanes), self._step(store.operand)
         if store.accumulate:
             value = store.accumulate.scalar(pointer.load_every(step, lanes, place.mask), value)
         pointer.store_every(step, value, place.mask)
+
+    def _scatter_in_order(self, store: Store, value: Vec, index: Vec, place: _Place) -> None:
+        """A lane at a time, since two may name the same element."""
+        k, lanes = self.k, place.lanes
+        assert store.accumulate
+        values, offsets = k.local(lanes, value.dtype), k.local(lanes, I64)
+        values.store(value.splat(lanes))
+        offsets.store((index * k.word(f"{store.operand}.index")).splat(lanes))
+        count = lanes if place.mask is None else place.mask.to(I32).fold(Vec.__add__).to(I64)
+        for lane in k.range(0, count):
+            element = place.cursors[store.operand] + offsets[lane]
+            element.store(store.accumulate.scalar(element.load(), values[lane]))
 
     def _report(self, number: int, value: Vec, ok: Vec, place: _Place) -> None:
         """Leave word of a failed check. The launcher stops when this launch ends."""
@@ -311,5 +329,4 @@ def run_epilogue(k: Kernel, rows: tuple[Vec, Vec], lanes: tuple[Vec, Vec]) -> No
     with k.when(k.word("epilogue").differs(0)):
         for index, bound in enumerate((*rows, *lanes)):
             k.scratch.cast(I64)[index] = bound
-        arguments = k.arguments + k.word("epilogue_arguments")
-        k.call(k.word("epilogue"), arguments, k.bases, 0, k.scratch)
+        k.run("epilogue", k.bases)

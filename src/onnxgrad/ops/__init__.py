@@ -67,7 +67,7 @@ from onnxgrad.ops.class_losses import (
 )
 from onnxgrad.ops.context import training
 from onnxgrad.ops.control import Bundle, Call, Scan
-from onnxgrad.ops.convolution import Conv, average_pool, conv, max_pool, sum_pool
+from onnxgrad.ops.convolution import Conv, conv
 from onnxgrad.ops.dropouts import (
     Dropout,
     apply_dropout,
@@ -139,6 +139,7 @@ from onnxgrad.ops.normalization import (
     standardize,
 )
 from onnxgrad.ops.parameter import Parameter
+from onnxgrad.ops.pooling import average_pool, max_pool, sum_pool
 from onnxgrad.ops.products import Contraction, Dot, contract, matmul
 from onnxgrad.ops.promotion import broadcast, broadcast_shapes, promote
 from onnxgrad.ops.questions import DataDependent, on_host

@@ -1,4 +1,4 @@
-"""Convolution and pooling. Callers put channels first, as ONNX does; the ops put them last."""
+"""Convolution. Callers put channels first, as ONNX does; the ops put them last."""
 
 from __future__ import annotations
 
@@ -9,16 +9,21 @@ from typing import Any
 
 from onnxgrad import dtypes
 from onnxgrad.errors import ShapeError
-from onnxgrad.ir import Shape, TensorType, hint
+from onnxgrad.ir import Shape, TensorType, hint, same
 from onnxgrad.ops.base import Composite, Gradients
+from onnxgrad.ops.joining import pad, stack
 from onnxgrad.ops.lazy import Tensor
-from onnxgrad.ops.leaves import as_tensor, ones
+from onnxgrad.ops.leaves import as_tensor
+from onnxgrad.ops.pooling import taps_of
 from onnxgrad.ops.products import Dot, contract
 from onnxgrad.ops.promotion import promote
-from onnxgrad.ops.views import flip, moveaxis, swapaxes
+from onnxgrad.ops.views import expand_dims, flip, moveaxis, slice_axis, swapaxes
 from onnxgrad.ops.windows import Window, folded, make_windows, sliding
 
 _MANY_FILTERS = 256
+#: With more, adding up a transposed convolution's patches costs little beside making them.
+_FEW_FILTERS = 64
+_MOST_PHASES = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,11 @@ class Conv(Composite):
         return x.with_shape((x.shape[0], *counts, groups * filters))
 
     def decompose(self, x: Tensor, w: Tensor) -> Tensor:
+        if _is_depthwise(w.shape):
+            patches = _planes(x, self.windows)
+            filters = moveaxis(w.squeeze((-3, -1)), -1, 0)
+            weighted = patches * expand_dims(filters, range(1, patches.ndim - 1, 2))
+            return moveaxis(weighted.sum(taps_of(patches)), 1, -1).astype(x.dtype)
         dot = Dot.labelled(*_labels(w.shape))
         y = dot.apply(_grouped(sliding(x, self.windows), w.shape), _filters(w))
         return y.reshape(self.infer(x.type, w.type).shape)
@@ -53,9 +63,38 @@ class Conv(Composite):
                 for v in self.windows
             )
             return Conv(back).apply(y, swapaxes(flip(w, range(len(back))), -1, -3))
+        overlaps = any(v.size > v.stride for v in self.windows)
+        is_plain = all(v.dilation == 1 and v.stride <= v.size for v in self.windows)
+        phases = math.prod(v.stride for v in self.windows)
+        if overlaps and is_plain and phases <= _MOST_PHASES and hint(w.shape[-1]) <= _FEW_FILTERS:
+            return self._transposed_by_phases(y, w, shape)
         patches, weights, result = _labels(w.shape)
         spread = contract(_grouped(y, w.shape), result, _filters(w), weights, patches)
         return folded(spread, self.windows, shape)
+
+    def _transposed_by_phases(self, y: Tensor, w: Tensor, shape: Shape) -> Tensor:
+        """Places that are a stride apart meet the same taps, so they are a plain convolution's."""
+        reaches = [-(-v.size // v.stride) - 1 for v in self.windows]
+        steps = [
+            -(-(n + v.before) // v.stride) for n, v in zip(shape[1:], self.windows, strict=False)
+        ]
+        widths = [(r, n - count) for r, n, count in zip(reaches, steps, y.shape[1:], strict=False)]
+
+        def phases(y: Tensor, w: Tensor, axis: int) -> Tensor:
+            if axis == len(self.windows):
+                plain = Conv(tuple(Window(int(n)) for n in w.shape[:axis]))
+                return plain.apply(y, swapaxes(flip(w, range(axis)), -1, -3))
+            v, parts = self.windows[axis], []
+            for phase in range(v.stride):
+                taps = len(range(phase, v.size, v.stride))
+                own = slice_axis(y, axis + 1, reaches[axis] - taps + 1, steps[axis] + taps - 1)
+                parts.append(phases(own, slice_axis(w, axis, phase, taps, v.stride), axis + 1))
+            return stack(parts, axis + 2)
+
+        extents = [n * v.stride for n, v in zip(steps, self.windows, strict=True)]
+        x = phases(pad(y, [(0, 0), *widths, (0, 0)]), w, 0).reshape(shape[0], *extents, shape[-1])
+        sides = zip(self.windows, shape[1:], extents, strict=False)
+        return pad(x, [(0, 0), *[(-v.before, n + v.before - made) for v, n, made in sides], (0, 0)])
 
 
 @dataclass(frozen=True)
@@ -69,6 +108,15 @@ class FilterGradient(Composite):
         return x.with_shape(self.shape)
 
     def decompose(self, x: Tensor, dy: Tensor) -> Tensor:
+        if _is_depthwise(self.shape):
+            planes = _planes(x, self.conv.windows)
+            weighted = planes * expand_dims(moveaxis(dy, -1, 1), taps_of(planes))
+            lines = weighted.sum(-2, keepdims=True)  # First, so that a line serves all its taps.
+            return (
+                moveaxis(lines.sum(range(0, planes.ndim, 2)), 0, -1)
+                .reshape(self.shape)
+                .astype(x.dtype)
+            )
         patches, weights, result = _labels(self.shape)
         # Filters outermost is nearly how files store them, so the copy to that layout stays in the
         # cache. With few filters that copy is small, and packing the patches would cost more.
@@ -80,6 +128,15 @@ class FilterGradient(Composite):
 
     def vjp(self, ddw: Tensor, dw: Tensor, x: Tensor, dy: Tensor) -> Gradients:
         return self.conv.transposed(dy, ddw, x.shape), self.conv.apply(x, ddw)
+
+
+def _is_depthwise(filters: Shape) -> bool:
+    return same(filters[-3:], (1, filters[-2], 1))
+
+
+def _planes(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Patches with the channels first. The layout pass puts them last again where x has them so."""
+    return sliding(moveaxis(x.astype(dtypes.widened(x.dtype)), -1, 1), windows, first=2)
 
 
 def _labels(filters: Shape) -> tuple[list[Hashable], ...]:
@@ -158,36 +215,3 @@ def conv_transpose(
         moveaxis(x, 1, -1).astype(wide), filters.astype(wide), shape
     )
     return moveaxis(y if bias is None else y + bias, -1, 1).astype(x.dtype)
-
-
-def _taps(windows: Sequence[Window]) -> list[int]:
-    return [2 + 2 * axis for axis in range(len(windows))]
-
-
-def max_pool(x: Any, size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1) -> Tensor:
-    """The stride defaults to the size. Equal maxima of a window share its gradient."""
-    x = as_tensor(x)
-    windows = make_windows(x, size, stride or size, padding, dilation)
-    patches = sliding(moveaxis(x, 1, -1), windows, dtypes.lowest(x.dtype))
-    return moveaxis(patches.max(_taps(windows)), -1, 1)
-
-
-def sum_pool(x: Any, size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1) -> Tensor:
-    x = as_tensor(x)
-    windows = make_windows(x, size, stride or size, padding, dilation)
-    return moveaxis(sliding(moveaxis(x, 1, -1), windows).sum(_taps(windows)), -1, 1)
-
-
-def average_pool(
-    x: Any,
-    size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    count_padding: bool = True,
-) -> Tensor:
-    x = as_tensor(x)
-    total = sum_pool(x, size, stride, padding, dilation)
-    if count_padding:
-        return total / math.prod(w.size for w in make_windows(x, size, 1, 0, 1))
-    return total / sum_pool(ones((1, 1, *x.shape[2:]), x.dtype), size, stride, padding, dilation)

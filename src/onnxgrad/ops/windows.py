@@ -116,18 +116,18 @@ class Fold(TensorOp):
         return Fold(view, (x.shape[0], *self.shape)).apply(x)
 
 
-def padded(x: Tensor, windows: Sequence[Window], fill: float = 0) -> Tensor:
-    """`x` has a batch axis, an axis for each window, and channels."""
-    return pad(x, [(0, 0), *[(w.before, w.after) for w in windows], (0, 0)], fill)
+def view_of(windows: Sequence[Window], first: int = 1) -> Windows:
+    return Windows(first, tuple(Window(w.size, w.stride, w.dilation) for w in windows))
 
 
-def view_of(windows: Sequence[Window]) -> Windows:
-    return Windows(1, tuple(Window(w.size, w.stride, w.dilation) for w in windows))
+def sliding(x: Tensor, windows: Sequence[Window], fill: float = 0, first: int = 1) -> Tensor:
+    """[batch, y, x, channels] as [batch, window y, y in it, window x, x in it, channels].
 
-
-def sliding(x: Tensor, windows: Sequence[Window], fill: float = 0) -> Tensor:
-    """[batch, y, x, channels] as [batch, window y, y in it, window x, x in it, channels]."""
-    return view_of(windows).apply(padded(x, windows, fill))
+    The windows move along the axes from `first` on.
+    """
+    widths = [(0, 0)] * first + [(w.before, w.after) for w in windows]
+    padded = pad(x, widths + [(0, 0)] * (x.ndim - len(widths)), fill)
+    return view_of(windows, first).apply(padded)
 
 
 def folded(patches: Tensor, windows: Sequence[Window], shape: Shape) -> Tensor:

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import pairwise
 from typing import NamedTuple
 
 from onnxgrad.dtypes import Array
@@ -23,6 +24,7 @@ from onnxgrad.ir import (
     Graph,
     Input,
     MultiOp,
+    Result,
     Shape,
     TensorType,
     Value,
@@ -52,6 +54,7 @@ CHEAP = 2  #: The cost up to which a value is computed again rather than stored.
 MAX_REPEATED = 6  #: How many such values one group may compute again.
 SMALL_WINDOW = 64
 SHORT_ROW = 1 << 14
+_FUSIBLE = Elementwise | Gather | Reduce | Contraction | Pad | Fold | Scatter
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,21 @@ def _is_stored(value: Value) -> bool:
     return not isinstance(value.op, Iota | Keep)
 
 
+def _ends_its_kernel(value: Value) -> bool:
+    op = value.op
+    return (
+        not op.takes_epilogue
+        if isinstance(op, Contraction)
+        else isinstance(op, Pad | Fold | Scatter)
+    )
+
+
+def _is_launched(value: Value) -> bool:
+    """Whether it runs where it stands, outside any group."""
+    is_view = isinstance(value.op, View | Result) and not isinstance(value.op, Contiguous)
+    return bool(value.inputs) and not is_view and not isinstance(value.op, _FUSIBLE)
+
+
 class _Grouping:
     def __init__(self, graph: Graph, enabled: bool) -> None:
         self.enabled = enabled
@@ -150,7 +168,33 @@ class _Grouping:
         for output in graph.outputs:
             self.uses[output].append(_Use(math.inf, None, _Way.MEMORY))
         for position, value in reversed(list(enumerate(graph.nodes))):
-            self._place(position, value, self.uses.pop(value))
+            self._place(position, value, self.uses[value])
+        kernels = [n for n, x in enumerate(graph.nodes) if n in self.groups or _is_launched(x)]
+        for pair in pairwise(kernels if enabled else ()):
+            if all(position in self.groups for position in pair):
+                self._merge(*[self.groups[position] for position in pair])
+
+    def _merge(self, early: _Group, late: _Group) -> None:
+        """Neighbouring maps become one if the later reads the earlier's results element by element.
+
+        They arise where one value has several consumers, as the gates of a recurrent cell do.
+        """
+        ways = {use.way for y in early.outputs for use in self.uses[y] if use.group is late}
+        if (
+            ways == {_Way.DIRECT}
+            and not (early.axes or late.axes or late.has_product)
+            and not any(map(_ends_its_kernel, early.outputs))
+            and same(early.domain, late.domain)
+            and len(early.members | late.members) <= MAX_MEMBERS
+        ):
+            late.members |= early.members
+            late.has_product = early.has_product
+            late.outputs |= {
+                y
+                for y in early.outputs
+                if any(use.position > late.position for use in self.uses[y])
+            }
+            del self.groups[early.position]
 
     def _place(self, position: int, value: Value, uses: list[_Use]) -> None:
         op = value.op
@@ -159,7 +203,7 @@ class _Grouping:
                 repeats = isinstance(op, Broadcast) and use.way is _Way.DIRECT
                 way = _Way.BROADCAST if repeats else _Way.MEMORY
                 self.uses[value.inputs[0]].append(use._replace(way=way))
-        elif not isinstance(op, Elementwise | Gather | Reduce | Contraction | Pad | Fold | Scatter):
+        elif not isinstance(op, _FUSIBLE):
             for operand in value.inputs:
                 self.uses[operand].append(_Use(position, None, _Way.MEMORY))
         elif uses := self._repeat(value, uses) if self.enabled else uses:
@@ -197,14 +241,14 @@ class _Grouping:
         if group is None or len(group.members) >= MAX_MEMBERS:
             return None
         ways = {use.way for use in uses if use.group is group}
-        if _Way.MEMORY in ways or isinstance(value.op, Pad | Fold | Scatter):
+        if _Way.MEMORY in ways or _ends_its_kernel(value):
             return None
         shared = any(use.group is not group for use in uses)
         if shared and (group.exclusive or not _is_trailing(group.domain, group.axes)):
             return None
         if isinstance(value.op, Contraction):
             is_map = not (group.axes or group.has_product or _Way.BROADCAST in ways)
-            return group if is_map and value.op.takes_epilogue else None
+            return group if is_map else None
         if isinstance(value.op, Reduce) or _Way.BROADCAST in ways:
             nest = self.nests.get(value)
             if nest is None or not group.reduces(*nest):
@@ -237,6 +281,8 @@ class _Grouping:
         shape = value.inputs[0].type.shape
         if isinstance(op, Reduce):
             group = _Group(position, *_nest(value), exclusive=value not in self.nests)
+        elif isinstance(op, Fold) and not op.overlapping_axes:
+            group = _Group(position, shape)
         elif isinstance(op, Fold | Scatter):
             axes = op.overlapping_axes if isinstance(op, Fold) else (op.axis,)
             group = _Group(position, shape, axes, exclusive=True, settled=True)

@@ -5,7 +5,9 @@ convolutional network comes to be channels-last throughout, and how attention's 
 merged with no copy.
 """
 
+import math
 from collections import Counter
+from itertools import pairwise
 
 from onnxgrad.ir import Graph, Rule, Value, hint, map_body, rebuild, rewrite, rule, same
 from onnxgrad.ops import (
@@ -13,6 +15,7 @@ from onnxgrad.ops import (
     Concat,
     Dot,
     Elementwise,
+    Fold,
     Iota,
     Keep,
     Pad,
@@ -21,6 +24,7 @@ from onnxgrad.ops import (
     Slice,
     Transpose,
     View,
+    Windows,
 )
 from onnxgrad.ops.views import inverse, permuted
 from onnxgrad.passes import simplify
@@ -80,6 +84,59 @@ def sink_transposes(value: Value) -> Value | None:
         case Concat(axis):
             op = Concat(perm[axis])
     return transpose(op(*map(Transpose(back), value.inputs)))
+
+
+def _spread(perm: tuple[int, ...], first: int, count: int) -> tuple[int, ...] | None:
+    """`perm`, when each of the result's `count` axes from `first` on becomes two.
+
+    None unless those are neighbours, in order, in the source too.
+    """
+    start = perm[first]
+    if perm[first : first + count] != tuple(range(start, start + count)):
+        return None
+    before, after = (
+        [x + count * (x > start) for x in part] for part in (perm[:first], perm[first + count :])
+    )
+    return (*before, *range(start, start + 2 * count), *after)
+
+
+@rule(Windows | Fold)
+def sink_transposes_past_windows(value: Value) -> Value | None:
+    match value:
+        case Value(Windows(first, windows), [Value(Transpose(perm), [x])]):
+            if wide := _spread(perm, first, len(windows)):
+                return Transpose(wide)(Windows(perm[first], windows)(x))
+        case Value(Fold(Windows(first, windows), shape), [Value(Transpose(wide), [x])]):
+            kept = [*wide[: first + len(windows)], *wide[first + 2 * len(windows) :]]
+            perm = tuple(map(sorted(kept).index, kept))
+            if _spread(perm, first, len(windows)) == wide:
+                fold = Fold(Windows(perm[first], windows), permuted(shape, inverse(perm)))
+                return Transpose(perm)(fold(x))
+    return None
+
+
+@rule(Reshape)
+def sink_transposes_past_reshapes(value: Value) -> Value | None:
+    """reshape(transpose(x)) == transpose(reshape(x)), if it merges only neighbours in x."""
+    match value:
+        case Value(Reshape(shape), [Value(Transpose(perm), [x])]):
+            order = [axis for axis in perm if not is_unit(x.type.shape[axis])]
+            ranks, extents = list(map(sorted(order).index, order)), permuted(x.type.shape, order)
+            # Each run of neighbours becomes a run of the new axes, which sorts by its first rank.
+            cuts = [n for n in range(len(ranks)) if n == 0 or ranks[n] != ranks[n - 1] + 1]
+            places: list[int] = []
+            for start, end in pairwise([*cuts, len(ranks)]):
+                made = len(places)
+                while not same(math.prod(shape[made : len(places)]), math.prod(extents[start:end])):
+                    if len(places) == len(shape):
+                        return None
+                    places.append(ranks[start])
+            if len(cuts) < 2 or significant(shape[len(places) :]):
+                return None
+            places += places[-1:] * (len(shape) - len(places))
+            back = sorted(range(len(shape)), key=places.__getitem__)
+            return Transpose(inverse(back))(Reshape(permuted(shape, back))(x))
+    return None
 
 
 @rule(Elementwise)
@@ -167,6 +224,8 @@ RULES: list[Rule] = [
     *simplify.RULES,
     draw_masks_in_place,
     sink_transposes,
+    sink_transposes_past_windows,
+    sink_transposes_past_reshapes,
     sink_reshapes,
     absorb_operand_transposes,
 ]

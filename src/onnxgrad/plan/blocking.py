@@ -53,7 +53,7 @@ def blocked(
     wanted = machine.tiles_for(batches * (rows + TILE_ROWS) * depth * ceil_div(columns, lanes))
     launch.cut("batch", batches, even_span(batches, ceil_div(wanted, launch.tiles)))
     across, down = _grid(
-        ceil_div(columns, width),
+        ceil_div(columns, lanes) * lanes / width,
         ceil_div(rows, TILE_ROWS),
         max(target.cache_bytes // (steps * width * itemsize), 1),
         (0 if is_packed else PACK_COST, ROUND_COST if kernel.paired else FETCH_COST),
@@ -79,7 +79,7 @@ def blocked(
 
 @functools.lru_cache(4096)
 def _grid(
-    panels: int,
+    panels: float,
     strips: int,
     most_panels: int,
     costs: tuple[float, float],
@@ -92,15 +92,15 @@ def _grid(
     """
 
     def time(across: int, down: int) -> float:
-        width, height = ceil_div(panels, across), ceil_div(strips, down)
-        tiles = ceil_div(panels, width) * ceil_div(strips, height)
+        width, height = min(math.ceil(panels / across), panels), ceil_div(strips, down)
+        tiles = math.ceil(panels / width) * ceil_div(strips, height)
         one = width * height + costs[0] * width + costs[1] * height
         return one * (ceil_div(tiles, min(threads, wanted)) + STRAGGLER * (wanted > 1))
 
-    fewest = ceil_div(panels, most_panels)
+    fewest = math.ceil(panels / most_panels)
     grids = [
         (across, down)
-        for across in range(fewest, min(panels, fewest + wanted - 1) + 1)
+        for across in range(fewest, min(math.ceil(panels), fewest + wanted - 1) + 1)
         for down in range(1, min(strips, ceil_div(wanted, across)) + 1)
     ]
     return min(grids, key=lambda grid: time(*grid))

@@ -36,6 +36,10 @@ PART_ALONG_LANES = 1 << 14
 PART_ACROSS_LANES = 64
 GATHER_COST = 24
 LONG_ROW = 4096
+#: The most instructions, for one vector, in a window that is unrolled.
+UNROLLED_COST = 128
+#: Up to this cost, a program is quicker an element at a time than with a vector's scatter.
+SCALAR_COST = 8
 
 
 class Machine(NamedTuple):
@@ -94,10 +98,11 @@ class Fitted(NamedTuple):
 
 
 @lru_cache(1024)
-def fit(geometry: Geometry, machine: Machine) -> Fitted:
-    loops = _choose_loops(geometry, machine.target)
+def fit(geometry: Geometry, machine: Machine, is_block: bool = False) -> Fitted:
+    """A block of a larger nest sums across the lanes and in one part, as that nest does."""
+    loops = _choose_loops(geometry, machine.target, is_block)
     fitted = fit_loops(geometry, loops, machine.target)
-    part_span = _part_span(loops) if geometry.program.can_split else None
+    part_span = _part_span(loops) if geometry.program.can_split and not is_block else None
     width = machine.target.lanes(F32)
     block = width * max(fitted.kernel.unroll, 1)
     rows, inner = (math.prod(axis.extent for axis in axes) for axes in (loops.rows, loops.inner))
@@ -140,8 +145,9 @@ def fit_loops(
     is_long = loops.lane is not None and loops.lane.extent >= LONG_ROW
     streams = is_long and not is_epilogue and (loops.lanes_inner or not loops.inner)
     unroll = _unroll(program, accesses, streams, target) if loops.lane else 0
-    shape = len(loops.rows), len(loops.inner), loops.lanes_inner
-    kernel = LoopNest(program, accesses, *shape, unroll, streams, is_epilogue)
+    shape = len(loops.rows), len(loops.inner), loops.lanes_inner, _window(program, loops)
+    tail = _tail(loops, unroll, target)
+    kernel = LoopNest(program, accesses, *shape, unroll, tail, streams, is_epilogue)
     named = [(f"row{n}", axis) for n, axis in enumerate(loops.rows)]
     named += [(f"inner{n}", axis) for n, axis in enumerate(loops.inner)]
     arguments = {name: axis.extent for name, axis in named}
@@ -153,13 +159,16 @@ def fit_loops(
     return Fitted(kernel, arguments, _overwrites(geometry, kernel))
 
 
-def _choose_loops(geometry: Geometry, target: Target) -> Loops:
+def _choose_loops(geometry: Geometry, target: Target, is_block: bool) -> Loops:
     axes, program = geometry.axes(), geometry.program
     rows = tuple(collapse(x for number, x in enumerate(axes) if number not in geometry.serial))
     inner = tuple(collapse(axes[number] for number in geometry.serial))
     choices = [Loops(rows[:n] + rows[n + 1 :], inner, rows[n]) for n in reversed(range(len(rows)))]
-    if inner and not any(store.accumulate for store in program.stores):
+    folds = any(store.accumulate and store.indexed_by is None for store in program.stores)
+    if inner and not folds and not (is_block and program.reductions):
         choices.append(Loops(rows, inner[:-1], inner[-1], lanes_inner=True))
+
+    scatters = any(store.indexed_by is not None for store in program.stores)
 
     def cost(loops: Loops) -> tuple[bool, float]:
         assert loops.lane is not None
@@ -168,15 +177,17 @@ def _choose_loops(geometry: Geometry, target: Target) -> Loops:
         far = [step not in NEAR_STEPS for step in loops.lane.strides]
         # A scatter counts twice: it is slower, and an operand that is read can be turned first.
         gathers = sum(far) + sum(far[program.reads :]) + shuffles / 8
+        gathers += scatters and loops.lanes_inner
         vectors = ceil_div(extent, target.lanes(F32)) * (program.cost + GATHER_COST * gathers)
         overhead = 4 + 12 * len(program.reductions) * loops.lanes_inner
         # The plain choice stands at nearly all sizes, so that a new size needs no new code.
         return gathers > 0 or extent < 4, (vectors + overhead) / extent
 
     best = min(choices, key=cost, default=Loops(rows, inner, None))
-    scatters = any(store.indexed_by is not None for store in program.stores)
-    if scatters and best.lane and sum(step not in NEAR_STEPS for step in best.lane.strides) > 2:
-        return Loops(rows, inner, None)  # Every lane would be on a cache line of its own.
+    far = [step not in NEAR_STEPS for step in best.lane.strides] if best.lane else []
+    if (scatters and sum(far) > 2) or (any(far[program.reads :]) and program.cost <= SCALAR_COST):
+        # The last row axis is the only one that is walked without a division.
+        return Loops((*rows[:-2], *sorted(rows[-2:], key=lambda x: min(x.extent, 8))), inner, None)
     return best
 
 
@@ -204,10 +215,24 @@ def _access(layout: Layout, number: int, loops: Loops, is_indexed: bool) -> Acce
 def _unroll(program: Program, accesses: tuple[Access, ...], streams: bool, target: Target) -> int:
     """Enough independent vectors to hide latency."""
     if any(access.step not in (0, 1) for access in accesses):
-        return 1
+        return 1 if any(access.strided for access in accesses) else 2
     is_random = any(isinstance(step, Apply) and isinstance(step.op, Keep) for step in program.steps)
     # The generator is one long chain, and gives two vectors at a time.
     return target.registers // (4 if is_random and streams else 8)
+
+
+def _window(program: Program, loops: Loops) -> Ints:
+    extents = tuple([axis.extent for axis in loops.inner])
+    is_small = len(extents) > 1 and 0 < math.prod(extents) * program.cost <= UNROLLED_COST
+    return extents if is_small and not loops.lanes_inner else ()
+
+
+def _tail(loops: Loops, unroll: int, target: Target) -> int:
+    """Where each step walks the inner axes anew, one step takes all that is left of a row."""
+    if not loops.inner or loops.lanes_inner or loops.lane is None:
+        return 1
+    left = ceil_div(loops.lane.extent, target.lanes(F32)) - 1
+    return 1 << (left % unroll).bit_length()
 
 
 def _overwrites(geometry: Geometry, kernel: LoopNest) -> dict[int, list[int]]:

@@ -36,6 +36,10 @@ class Nest:
     indexed: dict[int, int] = field(default_factory=dict)
     checks: dict[int, Check] = field(default_factory=dict)
 
+    @property
+    def is_copy(self) -> bool:
+        return self.program == copy_program(self.operands[0].dtype)
+
     def geometry(self) -> Geometry:
         layouts = [
             Layout(
@@ -79,7 +83,7 @@ class Nest:
     def follow(self, maker: Launch, rows: Sequence[Axis], lane: Axis, target: Target) -> None:
         """Become the epilogue of `maker`, whose first result this nest reads and may overwrite."""
         loops = Loops(tuple(collapse(rows)), (), lane)
-        maker.epilogue = own = self.launch(fit_loops(self.geometry(), loops, target, True))
+        maker.inner["epilogue"] = own = self.launch(fit_loops(self.geometry(), loops, target, True))
         result = maker.writes[0].source
         busy = [result, *(region.source for region in maker.reads)]
         maker.overwrites = [
@@ -101,13 +105,15 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
         return []
     if 0 in nest.domain and not _drop_empty_work(nest):
         return []
-    is_copy = nest.program == copy_program(nest.operands[0].dtype)
-    if is_copy and (turning := transposing_launch(nest.operands[0], nest.operands[1], machine)):
+    if nest.is_copy and (
+        turning := transposing_launch(nest.operands[0], nest.operands[1], machine)
+    ):
+        turning.nests = [nest]
         return [turning]
     fitted, following = fit(nest.geometry(), machine), []
     for number, access in enumerate(fitted.kernel.accesses[: nest.program.reads]):
         region, size = nest.operands[number], math.prod(nest.domain)
-        if access.strided and not is_copy and (copy := compacted(region, size, machine)):
+        if access.strided and not nest.is_copy and (copy := compacted(region, size, machine)):
             copying, nest.operands[number] = copy
             return [*copying, *launches(nest, machine)]
     for store in nest.program.stores if fitted.parts > 1 else ():
@@ -117,7 +123,12 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
             parts, totalling = in_parts(result, fitted.parts, machine, step.reduction)
             nest.operands[store.operand] = parts
             following += totalling
-    return [nest.launch(fitted), *following]
+    launch = nest.launch(fitted)
+    # Such a sum's order could change with the extents of its rows.
+    launch.nests = (
+        [] if following or (fitted.kernel.lanes_inner and nest.program.reductions) else [nest]
+    )
+    return [launch, *following]
 
 
 def in_parts(

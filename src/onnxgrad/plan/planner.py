@@ -6,11 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from onnxgrad.dtypes import BOOL
 from onnxgrad.ir import Binding, Dim, Graph, Op, Result, Shape, Value
-from onnxgrad.kernels import launcher, slots
+from onnxgrad.kernels import slots
 from onnxgrad.ops import (
     Concat,
     Constant,
@@ -29,17 +26,20 @@ from onnxgrad.ops.fourier import Fourier
 from onnxgrad.ops.reductions import RunningSum
 from onnxgrad.ops.views import Ints, row_major
 from onnxgrad.passes.fuse import Fused
+from onnxgrad.passes.winograd import WinogradGradient
 from onnxgrad.plan import nests
 from onnxgrad.plan.fitting import Machine
 from onnxgrad.plan.fourier import fourier_launch
 from onnxgrad.plan.library import library_launch
+from onnxgrad.plan.loops import plan_loop
 from onnxgrad.plan.nests import Nest
 from onnxgrad.plan.products import Tables, product_launches
 from onnxgrad.plan.programs import translate
-from onnxgrad.plan.regions import OFFSETS, Address, Buffer, Check, Launch, Region
+from onnxgrad.plan.regions import OFFSETS, Buffer, Check, Region
+from onnxgrad.plan.rooms import Rooms
 from onnxgrad.plan.running import running_launches
 from onnxgrad.plan.table import Plan
-from onnxgrad.plan.timeline import Loop, Timeline, part
+from onnxgrad.plan.timeline import Timeline
 from onnxgrad.plan.winograd import winograd_launches
 
 
@@ -59,10 +59,6 @@ def make_plan(graph: Graph, binding: Binding, updates: Sequence[int], machine: M
     changes = zip([inputs[index] for index in updates], results[len(outputs) :], strict=True)
     timeline.replace(list(changes), after_checks=True)
     return Plan(timeline, inputs, outputs, planner.constants)
-
-
-_TRUE = np.ones(1, BOOL)
-_ALWAYS = Buffer(1, slots.ABSOLUTE, _TRUE.ctypes.data)
 
 
 class _Planner:
@@ -92,19 +88,20 @@ class _Planner:
 
     def run(self, graph: Graph, arguments: Sequence[Region]) -> list[Region]:
         regions: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
+        rooms = Rooms(graph, self.fresh)
         for value in graph.nodes:
             self.timeline.origin = value.origin
-            regions[value] = self._node(value, [regions[x] for x in value.inputs])
+            regions[value] = self._node(value, [regions[x] for x in value.inputs], rooms)
         return [regions[y] for y in graph.outputs]
 
-    def _node(self, value: Value, inputs: list[Any]) -> Region | list[Region]:
+    def _node(self, value: Value, inputs: list[Any], rooms: Rooms) -> Region | list[Region]:
         op, dtype, shape = value.op, value.type.dtype, self.shape(value.type.shape)
         match op:
             case Result(index):
                 result: Region = inputs[0][index]
                 return result
             case Fused():
-                return self._kernel(value, op, inputs)
+                return self._kernel(value, op, inputs, rooms)
             case View():
                 return self.timeline.view(self._bound(op), inputs[0], shape)
             case Literal():
@@ -115,12 +112,11 @@ class _Planner:
                 self.constants.append(array := self._bound(op).evaluate())
                 buffer = Buffer(array.nbytes, slots.ABSOLUTE, array.ctypes.data)
                 return Region(buffer, dtype, shape, row_major(shape))
-            case Concat(axis):
-                joined, start = self.fresh(value), 0
-                for region in inputs:
-                    self.timeline.deliver(region, part(joined, axis, start, region.shape[axis]))
-                    start += region.shape[axis]
-                return joined
+            case Concat():
+                for region, room in zip(inputs, rooms.parts(value), strict=True):
+                    if region.source is not room.source or region.start != room.start:
+                        self.timeline.deliver(region, room)
+                return rooms.of(value)
             case LibraryOp():
                 return self._library(self._bound(op), inputs, self.fresh(value))
             case RunningSum():
@@ -128,7 +124,8 @@ class _Planner:
                 self.timeline.append(running_launches(x, sums, self.timeline.machine), "RunningSum")
                 return sums
             case Scan():
-                return self._loop(op, inputs)
+                (length,) = self.shape((op.length,))
+                return plan_loop(op, length, inputs, self.timeline, self.fresh, self.run)
         raise AssertionError(f"no pass has lowered {value}")
 
     def _library(self, op: LibraryOp, inputs: list[Region], result: Region) -> Region:
@@ -142,9 +139,14 @@ class _Planner:
         timeline.append([launch], type(op).__name__)
         return result
 
-    def _kernel(self, node: Value, kernel: Fused, inputs: list[Region]) -> list[Region]:
+    def _kernel(
+        self, node: Value, kernel: Fused, inputs: list[Region], rooms: Rooms
+    ) -> list[Region]:
         timeline, translation, body = self.timeline, translate(node), kernel.body
-        results = [self.fresh(y) for y in body.outputs]
+        results = [
+            self.fresh(y) if isinstance(y.op, WinogradGradient) else rooms.of_result(node, index, y)
+            for index, y in enumerate(body.outputs)
+        ]
         regions = dict(zip((*body.inputs, *body.outputs), (*inputs, *results), strict=True))
         domain, product = self.shape(kernel.domain), translation.product
         stores = [self._destination(y, regions[y], domain) for y in translation.stores]
@@ -188,49 +190,3 @@ class _Planner:
             case Scatter(reduction=reduction):
                 self.timeline.fill(result, reduction.neutral(result.dtype))
         return result
-
-    def _loop(self, scan: Scan, inputs: list[Region]) -> list[Region]:
-        timeline, (length,) = self.timeline, self.shape((scan.length,))
-        initial, sequences, fixed = scan.parts(inputs)
-        state = list(map(timeline.copied, initial))
-        stacks = [
-            Region.fresh(y.type.dtype, (length, *self.shape(y.type.shape)))
-            for y in scan.body.outputs[scan.carried :]
-        ]
-        if length == 0:
-            return state + stacks
-        sequences = list(map(timeline.walkable, sequences))
-        counter = timeline.new_slot()
-        zero = Address(Buffer(0, slots.ABSOLUTE), 0)
-        arguments: Any = {"slot": counter, "start": zero, "counter": slots.ABSOLUTE, "stride": 0}
-        timeline.append([Launch(launcher.point, arguments, writes=stacks)], "loop")
-        outer, start = timeline.loop, len(timeline.launches)
-        timeline.loop = loop = Loop(start, counter, list(fixed))
-
-        def current(stack: Region) -> Region:
-            """The slice of this step: a slot that is pointed at it anew each time round."""
-            first = part(stack, 0, length - 1 if scan.reverse else 0, 1)
-            stride = stack.strides[0] * stack.dtype.itemsize * (-1 if scan.reverse else 1)
-            here = Region.fresh(stack.dtype, stack.shape[1:], timeline.new_slot())
-            arguments: Any = {"slot": here.buffer.slot, "start": first.address, "stride": stride}
-            timeline.append([Launch(launcher.point, arguments | {"counter": counter})], "loop")
-            return here._replace(strides=stack.strides[1:])
-
-        slices, places = list(map(current, sequences)), list(map(current, stacks))
-        results = self.run(scan.body, [*state, *slices, *fixed])
-        for result, place in zip(results[scan.carried :], places, strict=True):
-            timeline.deliver(result, place)
-        timeline.replace(list(zip(state, results, strict=False)), after_checks=False)
-        arguments = {
-            "counter": counter,
-            "length": length,
-            "back": len(timeline.launches) - start + 1,
-        }
-        arguments["go_on"] = state[0].address if scan.stops else Address(_ALWAYS, 0)
-        # Everything from outside is in use until the last step has ended.
-        outside = [*state, *sequences, *loop.fixed, *stacks]
-        timeline.append([Launch(launcher.repeat, arguments, reads=outside)], "loop")
-        timeline.loop = outer
-        for region in state:
-            region.buffer.has_parts = True
-        return state + stacks

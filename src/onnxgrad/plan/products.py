@@ -106,11 +106,12 @@ def product_launches(
     if packing is Packing.NONE and (kernel.paired or is_fixed):
         packing = Packing.COPY
     is_packed = packing is Packing.NONE or is_fixed
-    launch = blocked(kernel, sizes, left, is_packed, epilogue is None, machine)
+    may_split = epilogue is None and result.is_row_major
+    launch = blocked(kernel, sizes, left, is_packed, may_split, machine)
     arguments = launch.arguments
     totalling: list[Launch] = []
     if (parts := arguments["depth_tiles"]) != 1:
-        assert isinstance(parts, int) and result.is_row_major
+        assert isinstance(parts, int)
         result, totalling = in_parts(result, parts, machine)
     arguments.update(a=a.region.address, b=b.region.address, c=result.address, packing=packing)
     arguments.update((f"{x}.batch", tables.of(roles.batch, n)) for n, x in enumerate("abc"))

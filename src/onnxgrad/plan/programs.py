@@ -115,4 +115,5 @@ class _Translator:
         if isinstance(op, Scatter):
             self.indexed[operand] = op.axis
         combine = (op.reduction if isinstance(op, Scatter) else Sum).combine
-        return Store(operand, step, bool(axes), combine if axes else None, *index)
+        collides = isinstance(op, Scatter) or (isinstance(op, Fold) and op.overlapping_axes)
+        return Store(operand, step, bool(axes), combine if collides else None, *index)

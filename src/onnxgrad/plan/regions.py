@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxgrad.codegen import Definition
 from onnxgrad.dtypes import Array, DType
 from onnxgrad.ops import Require
+from onnxgrad.ops.base import replaced
 from onnxgrad.ops.views import Ints, is_row_major, row_major
 from onnxgrad.plan.axes import ceil_div
 
@@ -128,10 +129,11 @@ class Launch:
     writes: list[Region] = field(default_factory=list)
     #: (output, input) pairs that could share memory, the most wanted first.
     overwrites: list[tuple[Buffer, Buffer]] = field(default_factory=list)
-    epilogue: Launch | None = None
+    inner: dict[str, Launch] = field(default_factory=dict)  #: What its kernel runs, by name.
     label: str = ""
     origin: str = ""
     flops: int = 0
+    nests: list[Any] = field(default_factory=list)  #: The loop nests that it is, in order, if any.
     may_fail: bool = False  #: Otherwise than by a check.
 
     def cut(self, axis: str, count: int, span: int) -> None:
@@ -145,15 +147,24 @@ class Launch:
     @property
     def checks(self) -> bool:
         own = any(isinstance(argument, Check) for argument in self.arguments.values())
-        return own or self.may_fail or (self.epilogue is not None and self.epilogue.checks)
+        return own or self.may_fail or any(x.checks for x in self.inner.values())
+
+
+def from_root(address: Address) -> int:
+    """The bytes from the start of the buffer that holds all others around it."""
+    buffer, offset = address
+    while buffer.parent is not None:
+        buffer, offset = buffer.parent, offset + buffer.offset
+    return offset
 
 
 def locate(address: Address) -> tuple[int, int]:
     """A slot, and the bytes from its start."""
-    buffer = address.buffer
-    offset = address.offset + buffer.offset
-    while buffer.parent is not None:
-        buffer = buffer.parent
-        offset += buffer.offset
-    assert buffer.slot is not None
-    return buffer.slot, offset
+    root = address.buffer.root
+    assert root.slot is not None
+    return root.slot, root.offset + from_root(address)
+
+
+def part(region: Region, axis: int, start: int, count: int) -> Region:
+    first = region.start + start * region.strides[axis]
+    return region._replace(shape=replaced(region.shape, axis, count), start=first)

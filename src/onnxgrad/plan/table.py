@@ -9,10 +9,13 @@ import numpy as np
 
 from onnxgrad.codegen import compile_kernel
 from onnxgrad.dtypes import I64, Array
-from onnxgrad.plan import arena
+from onnxgrad.plan import arena, chains
 from onnxgrad.plan.axes import round_up
 from onnxgrad.plan.regions import Address, Check, Launch, Region, locate
 from onnxgrad.plan.timeline import Timeline
+
+#: How the names of inner launches begin. Their words are 0 unless the launch has them.
+INNER = ("epilogue", "link")
 
 
 class Table(NamedTuple):
@@ -35,6 +38,9 @@ class Plan:
         self.target, self.threads, _ = timeline.machine
         self.steps, self.slots = timeline.launches, timeline.slots
         self.inputs, self.outputs, self._constants = inputs, outputs, constants
+        for now, step in enumerate(self.steps):
+            if len(step.nests) > 1:
+                chains.finish(step, now, timeline.machine)
         arena.overwrite_in_place(self.steps)
         self.buffers, self.arena_bytes = arena.lay_out(self.steps)
         self.scratch_bytes = round_up(max((x.scratch for x in self.steps), default=0), 4096)
@@ -51,7 +57,7 @@ class Plan:
     @cached_property
     def kernels(self) -> int:
         """How many distinct pieces of machine code the launches use."""
-        used = {x.definition for step in self.steps for x in (step, step.epilogue) if x}
+        used = {x.definition for step in self.steps for x in (step, *step.inner.values())}
         return len({compile_kernel(definition, self.target).address for definition in used})
 
     def encode(self) -> Table:
@@ -63,7 +69,7 @@ class Plan:
         def pack(launch: Launch) -> int:
             kernel, start = compile_kernel(launch.definition, self.target), len(words)
             for name in kernel.positions:
-                argument = 0 if name.startswith("epilogue") else launch.arguments[name]
+                argument = 0 if name.startswith(INNER) else launch.arguments[name]
                 if isinstance(argument, Address):
                     words.extend(locate(argument))
                 elif isinstance(argument, Check):
@@ -74,9 +80,9 @@ class Plan:
                     memory.append(argument)
                 else:
                     words.append(argument)
-            if launch.epilogue is not None:
-                words[start + kernel.positions["epilogue_arguments"]] = len(words) - start
-                words[start + kernel.positions["epilogue"]] = pack(launch.epilogue)
+            for name, inner in launch.inner.items():
+                words[start + kernel.positions[f"{name}.words"]] = len(words) - start
+                words[start + kernel.positions[name]] = pack(inner)
             return kernel.address
 
         rows = []

@@ -9,12 +9,11 @@ import numpy as np
 
 from onnxgrad.kernels import launcher, slots
 from onnxgrad.ops import Pad, View
-from onnxgrad.ops.base import replaced
 from onnxgrad.ops.views import Ints
-from onnxgrad.plan import nests
+from onnxgrad.plan import chains, nests
 from onnxgrad.plan.fitting import Machine
 from onnxgrad.plan.nests import Nest
-from onnxgrad.plan.regions import Buffer, Launch, Region
+from onnxgrad.plan.regions import Buffer, Launch, Region, part
 
 
 class Loop(NamedTuple):
@@ -31,6 +30,7 @@ class Timeline:
         self.origin = ""  #: Of the launches that come next.
         self.loop = Loop(0, slots.ABSOLUTE, [])  #: The innermost.
         self._last_check = -1
+        self._fence = 0  #: The launches before it take no more links.
 
     def new_slot(self) -> int:
         self.slots += 1
@@ -38,11 +38,15 @@ class Timeline:
 
     def append(self, launches: Iterable[Launch], label: str) -> None:
         for launch in launches:
+            launch.label, launch.origin = label, self.origin
+            if len(self.launches) > self._fence and chains.can_join(
+                self.launches[-1], launch, self.machine
+            ):
+                launch = chains.joined(self.launches.pop(), launch)
             now = len(self.launches)
             for region in (*launch.reads, *launch.writes):
                 if isinstance(region.source, Buffer):
                     region.source.touch(now, now)
-            launch.label, launch.origin = label, self.origin
             self._last_check = now if launch.checks else self._last_check
             self.launches.append(launch)
 
@@ -55,6 +59,7 @@ class Timeline:
         self.append([skip], "loop")
         start, region = len(self.launches), make()
         skip.arguments["entries"] = len(self.launches) - start
+        self._fence = len(self.launches)
         region.buffer.touch(self.loop.start, start)
         self.loop.fixed.append(region)
         return region
@@ -147,8 +152,3 @@ class Timeline:
             return False
         in_place = old.last == new.first and (new, old) in self.launches[new.first].overwrites
         return old.last < new.first or in_place
-
-
-def part(region: Region, axis: int, start: int, count: int) -> Region:
-    first = region.start + start * region.strides[axis]
-    return region._replace(shape=replaced(region.shape, axis, count), start=first)

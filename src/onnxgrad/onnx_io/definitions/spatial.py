@@ -12,6 +12,7 @@ from onnxgrad.ir import Shape
 from onnxgrad.onnx_io.definitions.operands import choice, extents
 from onnxgrad.onnx_io.registry import onnx_op
 from onnxgrad.ops import Tensor, Window, convolution
+from onnxgrad.ops.pooling import taps_of
 from onnxgrad.ops.reductions import Greatest
 from onnxgrad.ops.windows import make_windows, sliding
 
@@ -153,14 +154,14 @@ def max_pool(
     order = [0, 1, *range(2, x.ndim)[:: -1 if storage_order else 1]]
     places = ops.arange(x.size).reshape([x.shape[axis] for axis in order]).transpose(order)
     values, places = (
-        sliding(ops.moveaxis(t, 1, -1), windows, fill)
+        sliding(t, windows, fill, first=2)
         for t, fill in ((x, lowest(x.dtype)), (places, highest(places.dtype)))
     )
-    taps = range(2, values.ndim - 1, 2)
+    taps = taps_of(values)
     first = ops.where(values == values.max(taps, keepdims=True), places, highest(places.dtype)).min(
         taps
     )
-    return y, ops.moveaxis(first, -1, 1)
+    return y, first
 
 
 @onnx_op("MaxUnpool", 9, fixed=[1, 2])

@@ -44,23 +44,22 @@ def _window_attributes(windows: Sequence[Window]) -> dict[str, list[int]]:
 
 def _is_pooling(value: Any) -> bool:
     view = value.inputs[0].op
-    if not isinstance(view, Windows) or view.first != 1 or value.type.dtype != F32:
+    if not isinstance(view, Windows) or view.first != 2 or value.type.dtype != F32:
         return False
-    taps = tuple(range(2, 2 * len(view.windows) + 1, 2))
-    return 0 < len(taps) <= 3 and value.op.axes == taps and value.type.rank == taps[-1] + 2
+    taps = tuple(range(3, 2 * len(view.windows) + 2, 2))
+    return 0 < len(taps) <= 3 and value.op.axes == taps and value.type.rank == taps[-1] + 1
 
 
 @writes(Greatest, Sum, when=_is_pooling)
 def pooling(g: Builder, value: Value, _: str) -> str:
     patches: Any = value.inputs[0]
-    (image,), attributes = patches.inputs, _window_attributes(patches.op.windows)
-    x = _channels_first(g, g.names[image], image.type.rank)
+    x, attributes = g.names[patches.inputs[0]], _window_attributes(patches.op.windows)
     if isinstance(value.op, Greatest):
         y = g.node("MaxPool", x, **attributes)
     else:
         area = g.constant(math.prod(attributes["kernel_shape"]), F32)
         y = g.node("Mul", g.node("AveragePool", x, **attributes), area)
-    return g.reshape(_channels_last(g, y, image.type.rank), None, value.type.shape)
+    return g.reshape(y, None, value.type.shape)
 
 
 @lowers(Greatest, Least, Ranking, when=lambda y: y.inputs[0].type.dtype == U64)
