@@ -146,6 +146,19 @@ def test_a_model_by_itself_needs_no_more_the_inputs_that_are_filled_in(tmp_path)
     assert og.load(run.model).metadata == model.metadata
 
 
+@pytest.mark.parametrize("past, length", [(0, 4), (5, 1), (0, 1)])
+def test_a_cache_stays_dynamic_whatever_the_example(past, length, tmp_path):
+    def feeds(size, past, length):
+        cache = {f"past_key_values.0.{x}": normal(size, 1, past, 16) for x in ("key", "value")}
+        ids = np.arange(size * length).reshape(size, length)
+        return cache | {"input_ids": ids, "attention_mask": np.ones((size, past + length), int)}
+
+    model = og.load(decoder())
+    run = exported(model, tmp_path, feeds(1, past, length))
+    for sizes in [(2, 3, 2), (3, 0, 5), (1, 7, 1)]:
+        assert_close(run(feeds(*sizes)), model.run(feeds(*sizes)), 1e-4)
+
+
 def test_half_precision_and_files_for_one_example(tmp_path):
     text = "g (float16[n, 8] x) => (float16[n, 3] y) { y = MatMul(x, w) }"
     model, feeds = (
@@ -228,7 +241,7 @@ def test_unseeded_dropout_in_a_loop(tmp_path):
     ],
 )
 def test_a_branch_on_an_extent_is_checked_when_the_file_runs(function, good, bad, tmp_path):
-    run = exported(function, tmp_path, X, BATCH)
+    run = exported(function, tmp_path, X, BATCH | {"output": {0: "batch"}})
     assert_close(run({"x": normal(good, 8)})["output"], function(og.tensor(normal(good, 8))))
     with pytest.raises(Exception, match=r"exported for batch|broadcast"):
         run({"x": normal(bad, 8)})

@@ -1,6 +1,5 @@
 """Every op exports: onnxruntime must agree with the interpreter on the shared table of cases."""
 
-import inspect
 import itertools
 
 import numpy as np
@@ -13,9 +12,10 @@ from test_ops import with_gradients
 import onnxgrad as og
 from onnxgrad import ops
 from onnxgrad.dtypes import ALL, BITS, BOOL, INTEGERS, NUMBERS
-from onnxgrad.ir import Input, Op, Result
+from onnxgrad.ir import Op
 from onnxgrad.onnx_io.export import document
 from onnxgrad.onnx_io.export.table import TABLE
+from onnxgrad.ops.reductions import Extreme
 from onnxgrad.ops.sorting import top_k
 from onnxgrad.ops.transcendental import expm1
 from onnxgrad.transforms import tree
@@ -55,17 +55,13 @@ def subclasses(kind):
 
 def test_every_primitive_has_an_export():
     assert document  # Importing it fills the table.
-    #: Gone before anything is written, or only a base class.
-    apart = {Input, Result, ops.Call, ops.Bundle, ops.Surrogate}
-    defined = [x for x in subclasses(Op) if x.__module__.startswith("onnxgrad.ops.")]
+    gone_by_then = {ops.Call, ops.Bundle, ops.Surrogate}
+    bases = {ops.Reduce, Extreme}
+    defined = {x for x in subclasses(Op) if x.__module__.startswith("onnxgrad.ops.")}
     primitives = [
         x
-        for x in defined
-        if not issubclass(x, ops.Composite)
-        and not inspect.isabstract(x)
-        and x not in apart
-        and x.evaluate is not Op.evaluate
-        and not (x is ops.Reduce or x.__name__ == "Extreme")
+        for x in defined - gone_by_then - bases
+        if x.evaluate is not Op.evaluate and not issubclass(x, ops.Composite)
     ]
     assert len(primitives) > 60
     assert [x.__name__ for x in primitives if TABLE.keys().isdisjoint(x.__mro__)] == []

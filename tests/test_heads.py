@@ -54,6 +54,23 @@ def test_old_opsets_and_half_precision(opset, dtype, tmp_path):
     assert results(model, TEXT, tmp_path, 1e-2)["logits"].dtype == model.outputs["y"].dtype
 
 
+def test_padding_that_is_not_finite_stays_out_of_the_pool():
+    model = og.load(encoder())
+    model.add_head(2)
+    feeds = TEXT | {"input_ids": np.where(MASK, TEXT["input_ids"], 19)}
+    expected = model.run(feeds)["logits"]
+    table = model.parameters["table"]
+    table.assign(og.where(og.arange(20)[:, None] == 19, np.nan, table))
+    assert_close(model.run(feeds)["logits"], expected)
+
+
+def test_a_mask_that_may_mean_the_opposite_is_not_guessed_at():
+    proto = encoder()
+    proto.graph.input[1].name = "key_padding_mask"
+    with pytest.warns(UserWarning, match="'key_padding_mask' is no attention mask"):
+        og.load(proto).add_head(2)
+
+
 def test_without_pooling_each_place_is_classified(tmp_path):
     model = og.load(encoder())
     model.add_head(3, pool=None)

@@ -9,9 +9,9 @@ from onnxgrad import ops
 from onnxgrad.dtypes import F32, I64
 from onnxgrad.errors import InputError
 from onnxgrad.ir import Extent
-from onnxgrad.onnx_io.definitions.cumulative import accumulate
 from onnxgrad.onnx_io.network import Network, Port
 from onnxgrad.ops import Tensor
+from onnxgrad.ops.reductions import RunningSum
 
 MASK = "attention_mask"
 _CACHE, _POSITIONS, _TYPES = "past_key_values.", "position_ids", "token_type_ids"
@@ -105,5 +105,5 @@ def _unpadded_positions(mask: Tensor, length: Extent) -> Tensor:
     """The mask covers the cached tokens too, so these are its last `length` columns."""
     if mask.shape[1] < length:
         raise InputError(f"{MASK!r} is {mask.type}, which does not cover {length} tokens")
-    counted = ops.maximum(accumulate(ops.add, 0, (mask != 0).astype(I64), 1) - 1, 0)
+    counted = ops.maximum(RunningSum().apply((mask != 0).astype(I64)) - 1, 0)
     return ops.slice_axis(counted, 1, mask.shape[1] - length, length)

@@ -20,6 +20,7 @@ from onnxgrad.onnx_io.weights import new_weight
 
 POOLS = ("mean", "max", "first", "last", None)
 _OUTPUT, _SCOPE = "logits", "head"
+_HAS_WHERE = 9
 
 
 def with_head(
@@ -43,11 +44,10 @@ def with_head(
     x, places = features, range(2, type.rank) if channels_first else range(1, type.rank - 1)
     if pool and places:
         mask = None if channels_first else _mask(network, types, features)
-        x = (
-            _pool_tokens(editor, x, mask, pool, type.dtype)
-            if mask
-            else _pool(editor, x, places, pool)
-        )
+        if mask:
+            x = _pool_tokens(editor, x, mask, pool, type.dtype)
+        else:
+            x = _pool(editor, x, places, pool)
     width, batch = int(type.shape[1 if channels_first else -1]), _batch_axis(network)
     kept: list[int | str | None] = [] if pool else [None] * len(places)
     weight = new_weight(rng, (classes, width), width)
@@ -73,15 +73,11 @@ def with_head(
 
 def _before(classifier: Layer, layers: Layers, types: dict[str, TensorType]) -> str:
     """Its input, from before any merging of the batch with the tokens."""
-    name, batches = (
-        classifier.input,
-        {x.shape[:1] for x in map(types.get, layers.network.required) if x},
-    )
-    maker = layers.makers.get(name)
-    is_merged = (
-        maker and maker.op_type in ("Reshape", "Flatten") and types[name].shape[:1] not in batches
-    )
-    return maker.inputs[0] if maker and is_merged else name
+    name, maker = classifier.input, layers.makers.get(classifier.input)
+    batches = {types[x].shape[:1] for x in layers.network.required}
+    if maker and maker.op_type in ("Reshape", "Flatten") and types[name].shape[:1] not in batches:
+        return maker.inputs[0]
+    return name
 
 
 def _checked(editor: Editor, types: dict[str, TensorType], name: str) -> TensorType:
@@ -128,11 +124,13 @@ def _batch_axis(network: Network) -> int | str | None:
 def _mask(network: Network, types: dict[str, TensorType], features: str) -> str | None:
     """The input that says which of the features' tokens are not padding."""
     masks = [name for name in network.required if "mask" in name.lower()]
-    fitting = [
-        x for x in masks if types[x].shape == types[features].shape[:-1] and types[x].rank == 2
-    ]
-    if MASK in masks and not fitting:
-        message = f"{MASK!r} does not have the shape of {features!r}, so the head pools padding too"
+    # Libraries disagree on whether a "padding mask" marks the tokens or the padding.
+    clear = [x for x in masks if "pad" not in x.lower() and types[x].rank == 2]
+    fitting = [x for x in clear if types[x].shape == types[features].shape[:-1]]
+    if masks and not fitting:
+        message = (
+            f"{masks[0]!r} is no attention mask of {features!r}, so the head pools padding too"
+        )
         warnings.warn(message, stacklevel=4)
     return MASK if MASK in fitting else next(iter(fitting), None)
 
@@ -154,9 +152,13 @@ def _pool_tokens(editor: Editor, x: str, mask: str, pool: str, dtype: DType) -> 
         return editor.constant(f"{_SCOPE}/number", value, dtype)
 
     counts = node("Unsqueeze", editor.cast(mask, F32, _SCOPE), axes=[2])
+    if (
+        pool == "max" or editor.opset >= _HAS_WHERE
+    ):  # Padding may hold NaN, which 0 would not clear.
+        fill = number(lowest(dtype) if pool == "max" else 0, dtype)
+        x = node("Where", node("Greater", counts, number(0)), x, fill)
     if pool == "max":
-        seen = node("Where", node("Greater", counts, number(0)), x, number(lowest(dtype), dtype))
-        return node("ReduceMax", seen, axes=[1], keepdims=0)
+        return node("ReduceMax", x, axes=[1], keepdims=0)
     if pool == "mean":  # The small term keeps a row of nothing but padding finite.
         shares = node("Div", counts, node("Add", node("ReduceSum", counts, axes=[1]), number(1e-9)))
     else:

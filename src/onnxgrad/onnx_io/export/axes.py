@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from onnxgrad.errors import ArgumentError, Error, ShapeError
 from onnxgrad.ir import Dim, Scope, TensorType, hint, resolve
 from onnxgrad.ir.extent import Symbol
-from onnxgrad.names import Names, near
+from onnxgrad.names import Names
 from onnxgrad.onnx_io.export.guards import Guards, ties
 from onnxgrad.onnx_io.export.spliced import Models, exporting
 from onnxgrad.ops import context
@@ -86,10 +86,17 @@ def _without_coincidences(
 
     A trace at another extent tells: it fails if it really has to.
     """
-    given = _extents(types, axes)
-    extents = {name: n if n > 1 else _STAND_IN for name, n in given.items()}
     places = {name: axis for (_, axis), name in axes.items()}
-    attempt = _attempt(function, types, axes, extents)
+    first, *others = _stand_ins(_extents(types, axes), places)
+    try:
+        attempt, extents = _attempt(function, types, axes, first), first
+    except Error:
+        for extents in others:
+            with suppress(Error):
+                attempt = _attempt(function, types, axes, extents)
+                break
+        else:
+            raise
     for axis in sorted(set(places.values())):
         moved = {
             name: 2 * extents[name] + (axis < 2)  # An image's side may have to stay a multiple.
@@ -102,6 +109,19 @@ def _without_coincidences(
                 if other.admits(extents):
                     attempt, extents = other, extents | moved
     return attempt
+
+
+def _stand_ins(given: dict[str, int], places: dict[str, int]) -> Iterator[dict[str, int]]:
+    """Extents to trace with, none of them 0 or 1. One axis may be the sum of others, as a mask
+    covers both the cache and the new tokens: so each in turn also grows by what they have grown.
+    """
+    yield (raised := {name: n if n > 1 else _STAND_IN for name, n in given.items()})
+    for total in (name for name in given if places[name] == 1):
+        growth = {
+            places[x]: raised[x] - n for x, n in given.items() if places[x] and x != total and n < 2
+        }
+        if (extent := given[total] + sum(growth.values())) > raised[total]:
+            yield raised | {total: extent}
 
 
 def _attempt(
@@ -132,9 +152,7 @@ def _given(dynamic_axes: Any, types: Mapping[str, TensorType]) -> Axes:
     extents: dict[str, tuple[str, Any]] = {}
     for input, chosen in dynamic_axes.items():
         if input not in types:
-            raise ArgumentError(
-                f"dynamic_axes names {input!r}, which is no input; {near(input, types)}"
-            )
+            continue  # It may be an output, whose axes follow from the inputs'.
         if not isinstance(chosen, Mapping | Sequence):
             raise ArgumentError(
                 f"the dynamic axes of {input!r} are a list or a dictionary, not {chosen!r}"
@@ -166,7 +184,11 @@ def _inheriting(function: Callable[..., Any], types: Mapping[str, TensorType]) -
     static = _attempt(function, types, {}, {})
     fed = {(n, axis) for call in static.models.dynamic for _, axis, n in call}
     extents = {(name, axis): n for name, x in types.items() for axis, n in enumerate(x.shape)}
-    likely = [place for place, n in extents.items() if (n, place[1]) in fed]
+    likely = [
+        (name, axis)
+        for (name, axis), n in extents.items()
+        if (n, axis) in fed and axis in static.models.free_axes.get(types[name].shape, [axis])
+    ]
     # An axis of 1 may be one that broadcasts, or a weight's, and then it cannot be traced as more.
     batches = [place for place in likely if extents[place] > 1 or place[1] == 0]
     for places in filter(None, (likely, batches, [x for x in likely if extents[x] > 1])):

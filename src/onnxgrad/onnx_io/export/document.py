@@ -11,7 +11,7 @@ from onnx import helper
 
 from onnxgrad.errors import ArgumentError, UnsupportedError
 from onnxgrad.ir import Graph, TensorType, Value, rewrite
-from onnxgrad.names import Names
+from onnxgrad.names import Names, near
 from onnxgrad.onnx_io import protos
 from onnxgrad.onnx_io.export import elementwise, layers, loops, movement  # noqa: F401 (the table)
 from onnxgrad.onnx_io.export.axes import Attempt, traced_for_export
@@ -48,6 +48,11 @@ def export_function(
     document = Document(opset, models.traced_as, Names(types))
     g = Builder(document)
     results = [name + _NEXT * (name in types) for name in leaf_names(traced.structure, "output")]
+    for name in dynamic_axes or ():
+        if name not in (*types, *results):
+            raise ArgumentError(
+                f"dynamic_axes names {name!r}, which is no input; {near(name, types)}"
+            )
     outputs = list(map(document.values.fresh, results))
 
     stored = {x: document.store(x.name or "parameter", x.storage) for x in traced.parameters}

@@ -13,7 +13,7 @@ from onnx import ModelProto, numpy_helper
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS, HALVES
 from onnxgrad.errors import UnsupportedError
-from onnxgrad.ir import Extent, Graph, MultiOp, Scope, TensorType, hint, replay, same
+from onnxgrad.ir import Extent, Graph, MultiOp, Scope, Shape, TensorType, hint, replay, same
 from onnxgrad.ir.extent import Symbol
 from onnxgrad.onnx_io import feeds, protos
 from onnxgrad.onnx_io.export.builder import Builder, type_number
@@ -40,6 +40,8 @@ class Models:
     scope: Scope
     networks: list[Network] = field(default_factory=list)
     dynamic: list[Dynamic] = field(default_factory=list)
+    #: For each shape that a model was fed, the axes that may vary.
+    free_axes: dict[Shape, set[int]] = field(default_factory=dict)
     calls: list[ModelCall] = field(default_factory=list)
     #: For each extent that is measured on a model's result, what the trace took it to be.
     traced_as: dict[Symbol, Extent] = field(default_factory=dict)
@@ -54,6 +56,9 @@ def note(network: Network, fed: Mapping[str, Any]) -> None:
     if models := exporting.get():
         models.networks.append(network)
         models.dynamic.append(_dynamic(network, fed))
+        for name, x in fed.items():
+            free = models.free_axes.setdefault(tuple(map(hint, getattr(x, "shape", ()))), set())
+            free.update(axis for _, axis, _ in _dynamic(network, {name: x}))
 
 
 def _dynamic(network: Network, fed: Mapping[str, Any]) -> Dynamic:
