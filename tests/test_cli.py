@@ -99,6 +99,23 @@ def test_after_ctrl_c_the_same_command_resumes_to_the_same_bits(command, monkeyp
     assert Path("tuned.onnx").read_bytes() == Path("whole.onnx").read_bytes()
 
 
+def test_run_names_classes_and_takes_arrays_that_are_no_table(command):
+    status = command("run model.onnx test.npz --labels a,b,c -o out.npz")[0]
+    results = np.load("out.npz")
+    assert (
+        status == 0 and (results["class"] == np.array([*"abc"])[results["logits"].argmax(1)]).all()
+    )
+    assert "names 2 classes" in command("run model.onnx test.npz --labels a,b")[1]
+    graph = """g (float[n, 2] a, float[2, m] b) => (float y) {
+        c = MatMul(a, b) y = ReduceSum<keepdims = 0>(c) }"""
+    Path("sum.onnx").write_bytes(onnx_model(graph).SerializeToString())
+    np.savez("pair.npz", a=np.ones((40, 2)), b=np.ones((2, 3)))
+    assert (
+        command("run sum.onnx pair.npz -o out.npz")[0] == command("check sum.onnx pair.npz")[0] == 0
+    )
+    assert np.load("out.npz")["y"] == 240
+
+
 def test_a_missing_extra_is_named(command, monkeypatch):
     Path("t.csv").write_text("x\n1\n")
     monkeypatch.setitem(sys.modules, "pyarrow", None)

@@ -210,6 +210,14 @@ def test_the_target_suits_the_output(read, labels, outputs, options, classes, ta
     assert og.Trainer(model, data.loss).evaluate(data)["loss"] > 0
 
 
+def test_logits_may_have_further_axes_of_one(read):
+    graph = "g (float[n, 3, 1, 1] x) => (float[n, 3, 1, 1] y) { y = Conv(x, w) }"
+    data = read(
+        CLEAN, model := og.load(onnx_model(graph, w=np.eye(3, dtype="f4")[..., None, None]))
+    )
+    assert og.Trainer(model).evaluate(data)["accuracy"] == 0.25
+
+
 def test_several_columns_make_one_target(read):
     data = read("a,b,c,p,q\n1,2,3,0.5,4\n", linear(2), target=["Q", "p"])
     assert data.columns[data.target].tolist() == [[4, 0.5]] and data.loss == "mse"

@@ -85,6 +85,8 @@ def test_a_fixed_length_is_padded_and_cut_to():
     assert batch["input_ids"].tolist() == [[2, 3, 0, 0], [2, 5, 7, 7]]
     assert batch["attention_mask"].tolist() == [[1, 1, 0, 0], [1] * 4]
     assert "2 of the texts are cut" in " ".join(data.notes)
+    data = og.data.read("t.csv", loaded(encoder(4, mask=False)), labelled=False)
+    assert (data.take(np.arange(2))["input_ids"] == batch["input_ids"]).all()
 
 
 def test_a_language_model_skips_padding_and_its_other_inputs_are_filled_in():
@@ -115,6 +117,12 @@ def test_lists_of_ids_are_padded_as_texts_are():
             "attention_mask": [1, 1, 0],
             "labels": [-100, 3, -100],
         }
+
+
+def test_lists_that_are_already_padded_need_their_mask():
+    Path("t.jsonl").write_text('{"input_ids": [2, 3, 4]}\n{"input_ids": [2, 0, 0]}')
+    with pytest.raises(og.InputError, match=r"row 2.*needs its 'attention_mask'"):
+        og.data.read("t.jsonl", loaded(encoder()), labelled=False)
 
 
 def test_a_pair_of_texts_gets_its_types():

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,38 +61,33 @@ def run(
         if port.around and port.name in (outputs or model.outputs):
             raise UnsupportedError(f"{port.name!r} is a {port}, which .npz cannot hold; use Python")
     is_table = output is not None and output.suffix.lower() == ".csv"
-    arrays = (
-        None
-        if batch_size is not None or target or reading or is_table
-        else _in_one_go(model, data_path)
+    needs_examples = batch_size is not None or target or reading or is_table
+    if not needs_examples and (arrays := _in_one_go(model, data_path)) is not None:
+        return _write_arrays(output, model.run(loading.whole(model, arrays), outputs or None))
+
+    examples = loading.read(
+        data_path, model, [target] if target else None, labelled=False, **reading
     )
-    if arrays is not None:
-        results = model.run(loading.whole(model, arrays), outputs or None)
-    else:
-        examples = loading.read(
-            data_path, model, [target] if target else None, labelled=False, **reading
-        )
-        if not outputs and (output is None or is_table):
-            outputs = [prediction(model)]
-        size = _BATCH_SIZE if batch_size is None else batch_size
-        with Progress(examples.batch_count(size), show=None) as progress:
-            results = data.predict(
-                model,
-                examples,
-                size,
-                outputs or None,
-                after_batch=lambda: progress.advance(lambda: "running"),
-            )
-        scores = results.get(prediction(model))
-        answers = None if scores is None else data.classify(model, examples, scores)
-        if answers is not None:
-            _show(examples, *answers)
-        if target:
-            _score(examples, answers)
-        if output is not None and is_table:
-            return _write_table(output, examples, results, answers)
-        if answers is not None and not np.char.isdigit(answers[0]).all():
-            results.setdefault(_CLASS, answers[0])
+    if not outputs and (output is None or is_table):
+        outputs = [prediction(model)]
+    size = _BATCH_SIZE if batch_size is None else batch_size
+    with Progress(examples.batch_count(size), show=None) as progress:
+        advance = partial(progress.advance, lambda: "running")
+        results = data.predict(model, examples, size, outputs or None, after_batch=advance)
+    scores = results.get(prediction(model))
+    answers = None if scores is None else data.classify(model, examples, scores)
+    if answers is not None:
+        _show(examples, *answers)
+    if target:
+        _score(examples, answers)
+    if output is not None and is_table:
+        return _write_table(output, examples, results, answers)
+    if answers is not None and not np.char.isdigit(answers[0]).all():
+        results.setdefault(_CLASS, answers[0])
+    _write_arrays(output, results)
+
+
+def _write_arrays(output: Path | None, results: dict[str, Array]) -> None:
     shown = ", ".join(f"{name} {_kind(x)}{list(x.shape)}" for name, x in results.items())
     if output is None:
         print(f"computed {shown}; keep that with -o")
@@ -146,6 +142,8 @@ def _write_table(
         columns |= {_CLASS: answers[0], "probability": answers[1].round(6)}
     else:
         name, y = next(iter(results.items()))
+        if y.shape[:1] != (len(examples),):
+            raise ArgumentError(f"{name!r} has no row for each example; write an .npz file")
         flat = y.reshape(len(y), -1).T
         columns |= {f"{name}_{n}" if len(flat) > 1 else name: x for n, x in enumerate(flat)}
     with replacing(path) as file:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -24,7 +25,7 @@ _OTHER_MARK = {".": ",", ",": "."}
 _MARK_NAME = {".": "point", ",": "comma"}
 _SPACES = " \u00a0\u202f\u2009'\u2019"  # They group digits, whatever the decimal mark.
 #: A number, however it is spelt. "$5" is a faulty one, and no word.
-_WORDLESS = re.compile(r"\W*\d[\W\d]*([eE][-+]?\d+)?\s*")
+_WORDLESS = re.compile(r"\W*(\d[\W\d]*(e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
 
 #: Says where a cell is, from its position among those being converted.
 Place = Callable[[int], str]
@@ -235,8 +236,8 @@ class Cells:
             return self._decimal, f"--decimal is {self._decimal!r}"
         # Spreadsheets part cells with semicolons where the comma is the decimal mark.
         doubtful = self.table.delimiter == ";"
-        for at, name in enumerate(self.table.names):
-            if not _is_text(self.table.cells[at].type) or self.table.names.count(name) > 1:
+        for name, count in Counter(self.table.names).items():
+            if count > 1 or not _is_text(self.table.cells[name].type):
                 continue
             for cells, place in self._slices(name, _ROWS_AT_ONCE << 4):
                 if not _has_marks(cells):

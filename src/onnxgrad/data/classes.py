@@ -132,10 +132,9 @@ def class_numbers(
     return np.array(found, I64)[codes], classes
 
 
-def name_classes(job: Preparation) -> None:
+def name_classes(job: Preparation, count: int | None) -> None:
     """With no labels to read, `labels` only names the model's outputs."""
-    if job.options.labels is not None:
-        job.entries[CLASSES] = json.dumps(_declared(job, None)[0])
+    job.entries[CLASSES] = json.dumps(_declared(job, count)[0])
 
 
 def _declared(job: Preparation, count: int | None) -> tuple[list[str] | None, str]:

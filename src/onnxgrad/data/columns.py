@@ -22,7 +22,7 @@ from onnxgrad.errors import InputError, UnsupportedError
 from onnxgrad.names import as_names, listed, near
 from onnxgrad.onnx_io import Port
 
-_TARGET_NAMES = ("label", "labels", "target", "class", "y")
+_TARGET_NAMES = ("label", "labels", "target", "class")
 #: What pandas calls the row numbers that it writes.
 _INDEX = re.compile(r"|Unnamed: 0|__index_level_\d+__")
 
@@ -51,11 +51,11 @@ class _Assignment:
         self.ports = job.model.network.inputs
         self.fed: dict[str, Array | Column] = {}
         self.used: dict[str, list[str]] = {}
-        ignored = self._matching(job.options.ignore or ())
+        ignored = set(self._matching(job.options.ignore or ()))
         self.free = [x for x in table.names if x not in ignored and not _INDEX.fullmatch(x)]
         self.chosen = None if job.options.columns is None else self._matching(job.options.columns)
         self.targets = targets or self._usual_target()
-        self.free = [x for x in self.free if x not in self.targets]
+        self._use(self.targets)
         if inputs := [x for x in targets if folded(x) in map(folded, self.ports)]:
             raise InputError(f"the target {inputs[0]!r} is an input of the model")
 
@@ -70,7 +70,9 @@ class _Assignment:
     def _usual_target(self) -> list[str]:
         """It is set aside even when it is not wanted, so that it is never taken for a feature."""
         taken = {folded(x) for x in (*self.ports, *(self.chosen or ()))}
-        for names in (self.job.settings.get("target"), *([x] for x in _TARGET_NAMES)):
+        # Elsewhere than at an end, "y" is a coordinate.
+        usual = [*_TARGET_NAMES, *{"y"}.intersection(map(folded, self.free[:1] + self.free[-1:]))]
+        for names in (self.job.settings.get("target"), *([x] for x in usual)):
             found = [self.table.find(name) for name in names or () if folded(name) not in taken]
             if found and all(x in self.free for x in found):
                 return list(map(str, found))
@@ -96,7 +98,7 @@ class _Assignment:
             column = self.table.find(name)
             if column and name not in self.fed and self.cells.holds_lists(column):
                 self.fed[name] = self.cells.lists(column, I64)
-                self.free = [x for x in self.free if x != column]
+                self._use([column])
         return self.fed
 
     def _is_whole_input(self, column: str, port: Port) -> bool:
@@ -123,7 +125,11 @@ class _Assignment:
         return found
 
     def _candidates(self) -> list[str]:
-        return [x for x in self.chosen or self.free if x in self.free]
+        return list(filter(set(self.free).__contains__, self.chosen or self.free))
+
+    def _use(self, columns: Sequence[str]) -> None:
+        taken = set(columns)
+        self.free = [x for x in self.free if x not in taken]
 
     def _text_columns(self) -> list[str]:
         words = [x for x in self._candidates() if self._has_words(x)]
@@ -196,7 +202,7 @@ class _Assignment:
             numbers = self.cells.matrix(list(map(self.table.require, columns)), port.dtype or F32)
             self.fed[port.name] = _shaped(numbers, port)
         self.used[port.name] = columns
-        self.free = [x for x in self.free if x not in columns]
+        self._use(columns)
         if list(map(folded, columns)) != [folded(port.name)]:
             self.job.notes.append(f"the input {port.name!r} comes from {listed(columns)}")
 
@@ -217,13 +223,16 @@ class _Assignment:
         for name in list(self.used):
             port, column = self.ports[name], self.fed[name]
             mask = text.mask_input(self.job.unfed(list(self.fed)))
-            if isinstance(column, Ragged):
+            if isinstance(column, Ragged) and not column.width:
                 first = first or column
                 self._check_lengths(port, np.diff(column.offsets), np.diff(first.offsets))
                 self.fed[name] = column = replace(column, width=text.fixed_length(port))
                 if mask:
                     self.fed[mask.name] = text.mask_for(mask.dtype, column)
             elif mask and isinstance(column, np.ndarray) and text.token_input([port]):
+                if column.shape[1] > 1 and (twice := column[:, -1] == column[:, -2]).any():
+                    place = self.table.where(int(twice.argmax()), self.used[name][0])
+                    raise InputError(f"{place}: this looks padded, so it needs its {mask.name!r}")
                 self.fed[mask.name] = np.broadcast_to(np.ones((), mask.dtype), column.shape)
 
     def _check_lengths(self, port: Port, lengths: Array, shared: Array) -> None:
@@ -241,11 +250,10 @@ class _Assignment:
         if not names and self.job.labelled is not False and len(self.free) == 1:
             names = self.free
         if not names and self.job.labelled:
+            other = ", or give --loss next_token" if "text" in self.job.settings else ""
             raise InputError(
                 f"which column of {self.table.path} is the target? Those that feed no input: "
-                f"{listed(self.free)}. Name one with --target"
-                + ", or give --loss next_token"
-                * ("text" in self.job.settings)
+                f"{listed(self.free)}. Name one with --target{other}"
             )
         if unused := [x for x in self.free if x not in names]:
             self.job.notes.append(f"not used, since they feed no input: {listed(unused)}")
@@ -258,9 +266,8 @@ class _Assignment:
         def numbers() -> Array | Ragged:
             found = self.cells.lists(first, F64) if has_lists else self.cells.matrix(names, F64)
             values = found.values if isinstance(found, Ragged) else found
-            values = (
-                values if (values % 1).any() or abs(values).max() > 1 << 53 else values.astype(I64)
-            )
+            if not (values % 1).any() and abs(values).max() < 1 << 53:
+                values = values.astype(I64)
             if isinstance(found, Ragged):
                 return replace(found, values=values)
             return values if has_lists or others else values[:, 0]

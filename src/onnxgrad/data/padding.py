@@ -9,6 +9,7 @@ import numpy as np
 from onnxgrad.data.examples import Examples
 from onnxgrad.dtypes import F64, Array
 from onnxgrad.model import Model
+from onnxgrad.runtime import Engine
 
 _TOLERANCE = 1e-3
 
@@ -34,6 +35,8 @@ def with_and_without(
 
 def is_harmless(model: Model, examples: Examples) -> bool:
     """Having a mask is no proof: a model may pool over the padding, or read its last position."""
+    if model.engine.precision != "float32":  # Its rounding would pass for an effect.
+        model = Model(model.network, Engine(model.engine.threads))
     for longer, shorter in with_and_without(model, examples).values():
         if shorter.dtype.hasobject:
             return False

@@ -28,6 +28,8 @@ def predict(
     after_batch: Callable[[], None] = lambda: None,
 ) -> dict[str, Array]:
     """The outputs, with a row for each example. One for each token is 0 past a text's end."""
+    if examples.lengths is None and examples.batch_count(batch_size) == 1:
+        return model.run(padding.inputs_of(model, examples.take(examples.rows)), outputs)
     order = np.arange(len(examples))
     lengths = None if examples.lengths is None else examples.lengths[examples.rows]
     if lengths is not None:
@@ -47,8 +49,8 @@ def predict(
                 y = _unpadded(y, token_axes[name], pads, shape)
             if np.shape(y) != (count, *shape):
                 raise ShapeError(
-                    f"{name!r} has no row of one shape for each example, so it cannot be computed "
-                    "in batches"
+                    f"{name!r} has no row of one shape for each example, so it takes one batch "
+                    f"of all {len(examples)}"
                 )
             spools.setdefault(name, Spool()).append(y)
         done += count
@@ -75,7 +77,8 @@ def classify(model: Model, examples: Examples, scores: Array) -> tuple[Array, Ar
 
     None if the model has no classes.
     """
-    if scores.dtype not in FLOATS or not scores.ndim or sum(n > 1 for n in scores.shape[1:]) > 1:
+    is_rows = scores.shape[:1] == (len(examples),) and sum(n > 1 for n in scores.shape[1:]) <= 1
+    if scores.dtype not in FLOATS or not is_rows:
         return None
     scores = scores.reshape(len(scores), -1)
     names = class_names(model, max(scores.shape[1], 2))

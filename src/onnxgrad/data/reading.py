@@ -96,8 +96,9 @@ def read(
         )
         examples = Prepared({**found.inputs, found.target.name: _beside(column, examples)})
         examples.target, examples.classes = found.target.name, classes
-    else:
-        name_classes(job)
+    elif job.options.labels is not None:
+        shape = _output_shape(model, examples)
+        name_classes(job, None if shape is None else max((*shape, 2)))
     examples.pads = _pads(job, examples)
     examples.loss, examples.notes = loss, job.notes
     examples.origins = examples.rows if found.origins is None else found.origins

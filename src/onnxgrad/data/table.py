@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import io
+import itertools
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 from unicodedata import normalize
@@ -20,8 +23,10 @@ from onnxgrad.dtypes import Array
 from onnxgrad.errors import ArgumentError, Error, FileError, InputError
 from onnxgrad.names import listed, near
 
-#: How many bytes of a file are parsed at a time.
-BLOCK = 1 << 24
+#: How many bytes of a file are parsed at a time. Arrow reads some 30 such blocks ahead.
+BLOCK = 1 << 22
+#: How many blocks are stored as one. Each column of each takes some memory.
+_MERGED = 4
 
 
 def folded(name: str) -> str:
@@ -37,15 +42,21 @@ class Table:
     delimiter: str | None = None
     skipped: int = 0  #: How many rows above the header held something.
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return list(self.cells.column_names)
 
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name in self.names:
+            found[folded(name)].append(name)
+        return found
+
     def find(self, name: str) -> str | None:
         """The table's own spelling of a column's name."""
-        found = [x for x in self.names if x == name] or [
-            x for x in self.names if folded(x) == folded(name)
-        ]
+        alike = self._spellings.get(folded(name), [])
+        found = [x for x in alike if x == name] or alike
         if len(found) > 1:
             raise InputError(f"{self.path} has several columns of one name: {listed(found)}")
         return found[0] if found else None
@@ -62,20 +73,25 @@ class Table:
 def joined(path: Path, pieces: Iterable[tuple[Any, Array]]) -> Table:
     """From Arrow tables, each with the numbers of its rows."""
     spool, ends, numbers = Spool(), [0], []
-    for piece, rows in pieces:
+    remaining = iter(pieces)
+    while run := list(itertools.islice(remaining, _MERGED)):
+        piece = _concatenated([pa.table(x) for x, _ in run]).combine_chunks()
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, piece.schema) as writer:
             writer.write(piece)
         spool.append(contents := sink.getvalue())
         ends.append(ends[-1] + contents.size)
-        numbers.append(rows)
+        numbers += [rows for _, rows in run]
     if not any(map(len, numbers)):
         raise InputError(f"{path} has no examples")
     whole = pa.py_buffer(spool.joined())
     tables = [pa.ipc.open_stream(whole[start:]).read_all() for start in ends[:-1]]
-    return Table(
-        path, pa.concat_tables(tables, promote_options="permissive"), np.concatenate(numbers)
-    )
+    return Table(path, _concatenated(tables), np.concatenate(numbers))
+
+
+def _concatenated(tables: list[Any]) -> Any:
+    """A key may be absent from a block of JSON, or have only whole numbers there."""
+    return pa.concat_tables(tables, promote_options="permissive")
 
 
 @contextmanager
@@ -175,7 +191,7 @@ def read_parquet(path: Path) -> Table:
     def pieces() -> Iterator[tuple[Any, Array]]:
         with parquet.ParquetFile(path) as file:
             done = 0
-            for piece in file.iter_batches(1 << 14):
+            for piece in file.iter_batches(1 << 11):
                 yield piece, done + 1 + np.arange(len(piece))
                 done += len(piece)
 

@@ -82,7 +82,8 @@ def encoded(job: Preparation, target: Target, shape: tuple[int, ...] | None, los
     numbers, classes = class_numbers(job, words, codes, count, target.where)
     if loss == BINARY and width == 1:
         return Encoded(numbers.astype(F32).reshape(-1, *shape or ()), loss, classes)
-    return Encoded(numbers, loss, classes)
+    # Logits of [batch, classes, 1, 1] take labels of [batch, 1, 1].
+    return Encoded(numbers.reshape(-1, *[1] * len((shape or ())[1:])), loss, classes)
 
 
 def _is_whole(column: Array | Ragged) -> bool:

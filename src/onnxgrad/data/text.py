@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -129,5 +128,5 @@ def _tokenizer(job: Preparation, tokens: Port) -> tuple[Any, int, int]:
     job.settings["text"] = {"max_length": int(limit), "pad_id": pad}
     if path is not None:
         job.notes.append(f"tokenizer: {path}")
-        job.entries[TOKENIZER] = json.dumps(json.loads(source), separators=(",", ":"))
+        job.entries[TOKENIZER] = source
     return tokenizer, limit, pad
