@@ -102,11 +102,14 @@ def fold_in(key: Tensor, data: Tensor) -> Tensor:
     return FoldIn().apply(*broadcast(key, data.astype(U64)))
 
 
+def keep_threshold(ratio: float) -> int:
+    return min(round(ratio * 2**32), 2**32 - 1)
+
+
 def keep_mask(key: Tensor, shape: Shape, ratio: float) -> Tensor:
     """True with probability 1 - ratio, for a ratio below 1."""
     index = arange(math.prod(shape)).reshape(shape)
-    threshold = literal(min(round(ratio * 2**32), 2**32 - 1), U32)
-    return Keep().apply(*broadcast(key, index, threshold))
+    return Keep().apply(*broadcast(key, index, literal(keep_threshold(ratio), U32)))
 
 
 def uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:

@@ -8,6 +8,7 @@ from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph, Rule, rewrite
 from onnxgrad.names import listed
 from onnxgrad.passes import expand
+from onnxgrad.passes.attention import tile_attention
 from onnxgrad.passes.fuse import fuse
 from onnxgrad.passes.layout import choose_layouts
 from onnxgrad.passes.legalise import legalise_products
@@ -38,6 +39,7 @@ PASSES = (
     Pass("simplify", simplify, _unchanged),
     Pass("recognise", recognise, _unchanged),
     Pass("winograd", _rules(use_winograd), _unchanged),
+    Pass("attention", _rules(tile_attention), _unchanged),
     Pass("decompose", _rules(expand.decompose, expand.drop_markers, expand.widen_halves)),
     Pass("layout", choose_layouts, _unchanged),
     Pass("legalise", _rules(legalise_products)),

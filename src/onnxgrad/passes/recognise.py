@@ -165,6 +165,11 @@ def _scaled_product(value: Value) -> tuple[float, Value] | None:
     return None
 
 
+def _unscaled(value: Value) -> tuple[float, Value]:
+    scale, factors = _product(value, depth=1)
+    return (scale, factors[0]) if len(factors) == 1 and value.type.dtype == F32 else (1.0, value)
+
+
 def _maskings(logits: Value) -> Iterator[tuple[Value, Value, float | None]]:
     """The ways to read `logits` as scores, a mask, and what a boolean mask fills in."""
     yield from ((scores, bias, None) for scores, bias in _either_order(logits, Add))
@@ -188,10 +193,11 @@ def recognise_attention(value: Value) -> Value | None:
         if scaled := _scaled_product(scores):
             scale, product = scaled
             assert isinstance(product.op, Dot)
+            (a, q), (b, k) = map(_unscaled, product.inputs)
             attention = Attention(
-                product.op, scale, fill, softmax.op, softmax is not weights, dropout, mix
+                product.op, scale * a * b, fill, softmax.op, softmax is not weights, dropout, mix
             )
-            return attention(*product.inputs, value.inputs[1], mask, *keys)
+            return attention(q, k, value.inputs[1], mask, *keys)
     return None
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from onnxgrad.dtypes import Array
 from onnxgrad.ir import Binding, Graph, MultiOp, Result, Value, resolve
 from onnxgrad.ops import Contraction, Require, View
+from onnxgrad.passes.attention import TiledAttention
 from onnxgrad.passes.fuse import Fused, ViewCopier
 from onnxgrad.passes.patterns import source_of
 
@@ -61,6 +62,9 @@ class Recomputation:
 
     def _cost(self, kernel: Value) -> float:
         cost = BYTE_COST * sum(self.size[y] for y in (*self.reads[kernel], *self.made[kernel]))
+        if isinstance(kernel.op, TiledAttention):
+            q, k = (x.type for x in kernel.inputs[:2])
+            return cost + 4 * resolve(q.size * k.shape[-2], self.binding)
         if not isinstance(kernel.op, Fused):
             return cost * (100 if isinstance(kernel.op, MultiOp) else 1)  # A loop does much more.
         for value in kernel.op.body.nodes:

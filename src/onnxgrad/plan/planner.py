@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from onnxgrad.ir import Binding, Dim, Graph, Op, Result, Shape, Value
+from onnxgrad.ir import Binding, Dim, Graph, Input, Op, Result, Shape, Value
 from onnxgrad.kernels import slots
 from onnxgrad.ops import (
     Concat,
@@ -25,9 +25,11 @@ from onnxgrad.ops import (
 from onnxgrad.ops.fourier import Fourier
 from onnxgrad.ops.reductions import RunningSum
 from onnxgrad.ops.views import Ints, row_major
+from onnxgrad.passes.attention import TiledAttention
 from onnxgrad.passes.fuse import Fused
 from onnxgrad.passes.winograd import WinogradGradient
 from onnxgrad.plan import nests
+from onnxgrad.plan.attention import plan_attention
 from onnxgrad.plan.fitting import Machine
 from onnxgrad.plan.fourier import fourier_launch
 from onnxgrad.plan.library import library_launch
@@ -117,6 +119,11 @@ class _Planner:
                     if region.source is not room.source or region.start != room.start:
                         self.timeline.deliver(region, room)
                 return rooms.of(value)
+            case TiledAttention():
+                types = op.infer_results(*[x.type for x in value.inputs])
+                results = [rooms.of_result(value, n, Input(x)()) for n, x in enumerate(types)]
+                plan_attention(op, inputs, results, self.timeline, self.tables)
+                return results
             case LibraryOp():
                 return self._library(self._bound(op), inputs, self.fresh(value))
             case RunningSum():

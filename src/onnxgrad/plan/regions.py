@@ -57,6 +57,10 @@ class Word(NamedTuple):
     bits: int
 
 
+def word_of(number: Array) -> Word:
+    return Word(int.from_bytes(number.tobytes(), "little", signed=True))
+
+
 class Offsets:
     """A source whose every element is its own offset."""
 
@@ -79,8 +83,7 @@ class Region(NamedTuple):
 
     @staticmethod
     def filled(number: Array, shape: Ints) -> Region:
-        bits = int.from_bytes(number.tobytes(), "little", signed=True)
-        return Region(Word(bits), number.dtype, shape, (0,) * len(shape))
+        return Region(word_of(number), number.dtype, shape, (0,) * len(shape))
 
     @property
     def buffer(self) -> Buffer:
