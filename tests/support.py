@@ -36,8 +36,8 @@ def guarded(shape, dtype):
 class HostileEngine(Engine):
     """Poisons the arena before every call, and fences it and every result with guard pages."""
 
-    def allocate(self, shape, dtype, size):
-        return guarded(shape, dtype)
+    def allocator(self, shape, dtype, size):
+        return lambda: guarded(shape, dtype)
 
     def reserve(self, size):
         self.arena = guarded((size,), U8)

@@ -40,7 +40,7 @@ def test_a_gated_cell_is_one_kernel_each_way_and_its_loops_copy_nothing(reverse)
     for end, step in enumerate(steps):
         body = [x.label for x in steps[end - step.arguments.get("back", 1) + 1 : end]]
         assert "copy" not in body
-        assert len([x for x in body if x not in ("loop", "pack")]) in (0, 2)
+        assert len([x for x in body if x not in ("loop", "skip", "pack")]) in (0, 2)
     assert_close(compiled(og.grad(loss), *arrays), interpreted(og.grad(loss), *arrays), 1e-4)
 
 

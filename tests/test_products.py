@@ -5,7 +5,16 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import pytest
-from support import TARGETS, assert_same_bits, compiled, interpreted, normal, plan_of
+from support import (
+    TARGETS,
+    assert_same_bits,
+    compiled,
+    function_of,
+    interpreted,
+    named,
+    normal,
+    plan_of,
+)
 
 import onnxgrad as og
 from onnxgrad.codegen import select_target
@@ -148,3 +157,18 @@ def test_without_the_instructions_bfloat16_is_float32(target):
 def test_a_loop_packs_its_weights_once():
     names = names_of(recurrence, normal(3, 5, 45), normal(45, 71))
     assert names[names.index("skip") + 1] == "Pack"
+
+
+def test_kept_panels_follow_every_kind_of_write():
+    w = og.Parameter(normal(70, 90))
+
+    def halve(x):
+        w.assign(w / 2)
+        return x
+
+    run, write = function_of(lambda x: [x @ w.T], dynamic={"x0": [0]}), function_of(halve)
+    assert run.plan(named([normal(20, 90)])).kept
+    for change in (lambda: write(named([normal(1)])), lambda: w.assign(w + 1), list):
+        for x in [normal(20, 90), normal(31, 90)] * 2:
+            assert_near(run(named([x])), [x @ w.numpy().T], 1e-5)
+        change()

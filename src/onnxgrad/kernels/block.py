@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxgrad.codegen import Kernel, Pointer, Target, Vec, pairs
+from onnxgrad.codegen import Kernel, Pointer, Target, Vec, pairs, select
 from onnxgrad.dtypes import I64, DType
 from onnxgrad.memory import ALIGNMENT
 
@@ -54,15 +55,25 @@ class _Writer:
             f"{operand}_row", row.at_most(last)
         )
 
+    def _strips(self) -> Iterator[tuple[Vec, Vec]]:
+        """Two rows alone cannot keep the units busy, so the last eight are four and four."""
+        k, row = self.k, self.k.variable(0)
+        for _ in k.loop():
+            first, left = row.value, k.word("rows") - row.value
+            k.leave_if(left <= 0)
+            count = select((left > TILE_ROWS) & (left <= 8), 4, left.at_most(TILE_ROWS))
+            yield first, count
+            row.value = first + count
+
     def write(self) -> None:
         k, lanes = self.k, self.lanes
         panel_vectors = tile_vectors(k.target)
-        for row in k.range(0, k.word("rows"), TILE_ROWS):
+        for row, strip in self._strips():
             if "a_step" in self.product.tables:
                 self._fetch_narrow(row + TILE_ROWS)
             sources = [self._row("a", row + offset) for offset in range(TILE_ROWS)]
             results = [self._row("c", row + offset) for offset in range(TILE_ROWS)]
-            couples = ((k.word("rows") - row).at_most(TILE_ROWS) + 1) >> 1
+            couples = (strip + 1) >> 1
             number = k.variable(0)
             for column in k.range(0, k.word("columns"), panel_vectors * lanes):
                 count = (k.word("columns") - column).at_most(panel_vectors * lanes)

@@ -7,4 +7,5 @@ SCRATCH_STRIDE = 3
 FAULT = 4  #: 0, or 1 + the number of the check that failed.
 FAULT_VALUE = 5
 OBSERVER = 6  #: 0, or a function to call with each launch's number when it has run.
-FIRST_FREE = 7
+DERIVED = 7  #: Whether the forms that are derived from steady inputs are up to date.
+FIRST_FREE = 8

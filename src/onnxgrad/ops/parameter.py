@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.dtypes import F64, FLOATS
+from onnxgrad.dtypes import F64, FLOATS, Array
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import Input, Value
 from onnxgrad.memory import aligned_zeros
@@ -23,13 +23,14 @@ class Parameter(Tensor):
     some tensor that has not been computed yet still needs them.
     """
 
-    __slots__ = ("__weakref__", "_version", "name", "storage")
+    __slots__ = ("__weakref__", "_version", "name", "storage", "writes")
 
     def __init__(self, data: Any, name: str = "") -> None:
         array = data if isinstance(data, np.ndarray) and data.dtype in FLOATS else as_array(data)
         self.storage = aligned_zeros(array.shape, array.dtype)
         self.storage[...] = array
         self.name = name
+        self.writes = 0  #: Counted when each is over, so that forms derived from it are made anew.
         self._version: weakref.ref[Constant] | None = None
         super().__init__(Input(Constant(self.storage).infer())())
 
@@ -58,6 +59,12 @@ class Parameter(Tensor):
                 version.array = self.storage.copy()
             self._version = None
 
+    def store(self, contents: Array, where: Any = ...) -> None:
+        """Write to the storage now, with no check or conversion."""
+        self.detach()
+        self.storage[where] = contents
+        self.writes += 1
+
     def assign(self, data: Any) -> None:
         """Set the contents. Floats of another width are converted; the shape must be the same."""
         new = tensor(
@@ -73,8 +80,7 @@ class Parameter(Tensor):
             contents = Tensor.reader(new.value)
             if self.dtype not in FLOATS and (contents.astype(self.dtype) != contents).any():
                 raise DTypeError(f"{label} is {self.type}, and cannot hold these values")
-            self.detach()
-            self.storage[...] = contents
+            self.store(contents)
         else:
             _ = self.value  # What is written needs a place among the trace's inputs.
             recording.writes[self] = new.astype(self.dtype).value

@@ -114,8 +114,8 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
     for number, access in enumerate(fitted.kernel.accesses[: nest.program.reads]):
         region, size = nest.operands[number], math.prod(nest.domain)
         if access.strided and not nest.is_copy and (copy := compacted(region, size, machine)):
-            copying, nest.operands[number] = copy
-            return [*copying, *launches(nest, machine)]
+            compacting, nest.operands[number] = copy
+            return [*compacting, *launches(nest, machine)]
     for store in nest.program.stores if fitted.parts > 1 else ():
         if not store.inner:
             result, step = nest.operands[store.operand], nest.program.steps[store.step]
@@ -129,6 +129,10 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
         [] if following or (fitted.kernel.lanes_inner and nest.program.reductions) else [nest]
     )
     return [launch, *following]
+
+
+def copying(source: Region, destination: Region, machine: Machine) -> list[Launch]:
+    return launches(Nest(copy_program(source.dtype), [source, destination], source.shape), machine)
 
 
 def in_parts(
@@ -153,8 +157,7 @@ def compacted(region: Region, reads: int, machine: Machine) -> tuple[list[Launch
         return None
     if reads < _REUSE * copy.size and not transposing_launch(distinct, copy, machine):
         return None
-    nest = Nest(copy_program(region.dtype), [distinct, copy], copy.shape)
-    return launches(nest, machine), copy._replace(shape=region.shape)
+    return copying(distinct, copy, machine), copy._replace(shape=region.shape)
 
 
 def _drop_empty_work(nest: Nest) -> bool:

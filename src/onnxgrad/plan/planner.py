@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from onnxgrad.ir import Binding, Dim, Graph, Input, Op, Result, Shape, Value
@@ -45,14 +45,22 @@ from onnxgrad.plan.timeline import Timeline
 from onnxgrad.plan.winograd import winograd_launches
 
 
-def make_plan(graph: Graph, binding: Binding, updates: Sequence[int], machine: Machine) -> Plan:
+def make_plan(
+    graph: Graph,
+    binding: Binding,
+    updates: Sequence[int],
+    machine: Machine,
+    steady: Iterable[int] = (),
+) -> Plan:
     """The graph's last outputs are new contents for its inputs number `updates`.
 
-    They are written after every check has passed, so a call that fails changes nothing.
+    They are written after every check has passed, so a call that fails changes nothing. The
+    inputs number `steady` seldom change, so forms that are derived from them may be kept.
     """
     planner = _Planner(binding, machine)
     timeline = planner.timeline
     inputs = [planner.fresh(x, timeline.new_slot()) for x in graph.inputs]
+    timeline.steady.update((inputs[n].source, (n, n)) for n in steady)
     returned = graph.outputs[: len(graph.outputs) - len(updates)]
     outputs = [planner.fresh(y, timeline.new_slot()) for y in returned]
     results = planner.run(graph, inputs)

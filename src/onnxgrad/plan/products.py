@@ -16,7 +16,8 @@ from onnxgrad.ops import Dot
 from onnxgrad.ops.views import Ints, permuted
 from onnxgrad.plan.axes import Axis, ceil_div, collapse, even_span, round_up
 from onnxgrad.plan.blocking import Sizes, blocked
-from onnxgrad.plan.nests import Nest, in_parts
+from onnxgrad.plan.fitting import Machine
+from onnxgrad.plan.nests import Nest, copying, in_parts
 from onnxgrad.plan.regions import Launch, Region
 from onnxgrad.plan.timeline import Timeline
 
@@ -90,20 +91,24 @@ def product_launches(
     last = next((x for x in reversed(free) if extents[x] != 1), free[-1])
     if last in a.labels:
         a, b = b, a  # The result's last axis goes in the lanes.
-    is_fixed = timeline.is_fixed(b.region)
     may_pair = machine.pairs and result.dtype == F32
     if extents[last] > 1 and b.stride(last) != 1 and not _can_turn(dot, extents, a, b, may_pair):
         b = _with_last(b, last, timeline)
     roles = _roles(dot, extents, (a, b, c), epilogue, by_left=b.stride(last) == 1)
     sizes, packing = roles.sizes, _packing(roles, result, timeline)
     left, run = roles.left_run()
+    # Panels are worth keeping unless b lies well as it is, or serves a changing batch.
+    is_fixed = (packing is not Packing.NONE or may_pair) and all(x.strides[B] for x in roles.batch)
+    is_fixed &= timeline.is_fixed(
+        b.region, _panels(sizes, MatMul(result.dtype), machine).buffer.size
+    )
     kernel = MatMul(
         result.dtype,
         may_pair
         and min(sizes.depth, sizes.columns, 2 * run) >= WORTH_PAIRING
         and (sizes.rows > FEW_ROWS or packing is Packing.TURN or is_fixed),
     )
-    if packing is Packing.NONE and (kernel.paired or is_fixed):
+    if packing is Packing.NONE and kernel.paired:
         packing = Packing.COPY
     is_packed = packing is Packing.NONE or is_fixed
     may_split = epilogue is None and result.is_row_major
@@ -124,7 +129,7 @@ def product_launches(
         arguments["b.step"] = roles.depth[0].strides[B]
         arguments["b.panel"] = panel_width(machine.target, result.dtype)
     elif is_fixed:
-        _pack_once(launch, kernel, sizes, timeline, tables)
+        _pack_once(launch, kernel, roles, timeline, tables)
     if epilogue is not None:
         *rows, lane = [
             Axis(x.extent, x.strides[3:]) for x in (*roles.batch, *roles.rows, roles.columns)
@@ -195,30 +200,35 @@ def _with_last(factor: Factor, last: int, timeline: Timeline) -> Factor:
     moved = region._replace(
         shape=permuted(region.shape, order), strides=permuted(region.strides, order)
     )
-    copy = functools.partial(timeline.copied, moved)
-    labels = permuted(factor.labels, order)
-    return Factor(timeline.once(copy) if timeline.is_fixed(region) else copy(), labels)
+    copy = Region.fresh(moved.dtype, moved.shape)
+    if timeline.is_fixed(moved, copy.buffer.size):
+        timeline.derive(moved, "copy", copy, copying(moved, copy, timeline.machine))
+    else:
+        timeline.copy(moved, copy)
+    return Factor(copy, permuted(factor.labels, order))
+
+
+def _panels(sizes: Sizes, kernel: MatMul, machine: Machine) -> Region:
+    """Room for all of b, packed: [batch, column, step] in size, though not in order."""
+    lanes, width = machine.target.lanes(kernel.dtype), panel_width(machine.target, kernel.dtype)
+    depth = round_up(ceil_div(sizes.depth, 1 + kernel.paired), lanes)
+    return Region.fresh(kernel.dtype, (sizes.batches, round_up(sizes.columns, width), depth))
 
 
 def _pack_once(
-    launch: Launch, kernel: MatMul, sizes: Sizes, timeline: Timeline, tables: Tables
+    launch: Launch, kernel: MatMul, roles: _Roles, timeline: Timeline, tables: Tables
 ) -> None:
-    """Make `launch` read panels that are packed in the first step of its loop."""
-    target = timeline.machine.target
-    lanes, width = target.lanes(kernel.dtype), panel_width(target, kernel.dtype)
-    depth = round_up(ceil_div(sizes.depth, 1 + kernel.paired), lanes)
-    panels = Region.fresh(kernel.dtype, (sizes.batches, round_up(sizes.columns, width), depth))
+    """Make `launch` read panels that are packed beforehand."""
+    machine, sizes, b = timeline.machine, roles.sizes, launch.reads[B]
+    panels, width = _panels(sizes, kernel, machine), panel_width(machine.target, kernel.dtype)
     one = panels.size // sizes.batches
-    launch.arguments["b.panel"] = depth * width
-    pack = Launch(Pack(kernel), {**launch.arguments}, reads=[launch.reads[B]], writes=[panels])
+    launch.arguments["b.panel"] = panels.shape[2] * width
+    pack = Launch(Pack(kernel), {**launch.arguments}, reads=[b], writes=[panels])
     pack.arguments.update({"panels": panels.address, "panels.batch": one, "depth": sizes.depth})
     pack.cut("batch", sizes.batches, 1)
-    pack.cut("column", sizes.columns, even_span(sizes.columns, timeline.machine.threads, width))
-
-    def make() -> Region:
-        timeline.append([pack], "pack")
-        return panels
-
-    launch.reads[B] = timeline.once(make)
+    pack.cut("column", sizes.columns, even_span(sizes.columns, machine.threads, width))
+    axes = [(x.extent, x.strides[B]) for x in (*roles.batch, *roles.depth, roles.columns)]
+    timeline.derive(b, (kernel, panels.shape, *axes), panels, [pack])
+    launch.reads[B] = panels
     launch.arguments.update(b=panels.address, packing=Packing.NONE)
     launch.arguments["b.batch"] = tables.get((sizes.batches, one))

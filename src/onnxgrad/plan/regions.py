@@ -148,6 +148,16 @@ class Launch:
         self.tiles *= tiles
 
     @property
+    def bytes(self) -> int:
+        """Those that it cannot avoid touching."""
+        total = 0
+        for x in (*self.reads, *self.writes):
+            if isinstance(x.source, Buffer):
+                count = math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride)
+                total += min(count * x.dtype.itemsize, x.source.size)
+        return total
+
+    @property
     def checks(self) -> bool:
         own = any(isinstance(argument, Check) for argument in self.arguments.values())
         return own or self.may_fail or any(x.checks for x in self.inner.values())

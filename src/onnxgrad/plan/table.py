@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxgrad.codegen import compile_kernel
 from onnxgrad.dtypes import I64, Array
+from onnxgrad.kernels import launcher
 from onnxgrad.plan import arena, chains
 from onnxgrad.plan.axes import round_up
 from onnxgrad.plan.regions import Address, Check, Launch, Region, locate
@@ -16,6 +18,10 @@ from onnxgrad.plan.timeline import Timeline
 
 #: How the names of inner launches begin. Their words are 0 unless the launch has them.
 INNER = ("epilogue", "link")
+
+
+#: In cycles of one thread, roughly.
+WORTH_SHARING = 250_000
 
 
 class Table(NamedTuple):
@@ -37,6 +43,7 @@ class Plan:
     ) -> None:
         self.target, self.threads, _ = timeline.machine
         self.steps, self.slots = timeline.launches, timeline.slots
+        self.kept = timeline.kept
         self.inputs, self.outputs, self._constants = inputs, outputs, constants
         for now, step in enumerate(self.steps):
             if len(step.nests) > 1:
@@ -53,6 +60,14 @@ class Plan:
     @property
     def launches(self) -> int:
         return len(self.steps)
+
+    @property
+    def is_worth_sharing(self) -> bool:
+        """Whether more threads could gain more than it costs to move data between their caches."""
+        if any(step.definition is launcher.repeat for step in self.steps):
+            return any(step.tiles > 1 for step in self.steps)
+        cycles = accumulate(step.flops / 64 + step.bytes / 32 for step in self.steps)
+        return any(total > WORTH_SHARING for total in cycles)
 
     @cached_property
     def kernels(self) -> int:

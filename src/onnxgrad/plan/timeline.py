@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +12,24 @@ from onnxgrad.ops import Pad, View
 from onnxgrad.ops.views import Ints
 from onnxgrad.plan import chains, nests
 from onnxgrad.plan.fitting import Machine
-from onnxgrad.plan.nests import Nest
 from onnxgrad.plan.regions import Buffer, Launch, Region, part
+
+#: The most bytes of derived weights that a function keeps. They are a second copy.
+MOST_KEPT = 64 << 20
 
 
 class Loop(NamedTuple):
     start: int  #: The first launch of its body.
     counter: int  #: The slot that counts its steps.
     fixed: list[Region]  #: What is the same at every step.
+
+
+class Kept(NamedTuple):
+    """A buffer that outlives the call."""
+
+    buffer: Buffer
+    name: Hashable
+    origin: int  #: The input that it is derived from.
 
 
 class Timeline:
@@ -29,6 +39,10 @@ class Timeline:
         self.slots = slots.FIRST_FREE
         self.origin = ""  #: Of the launches that come next.
         self.loop = Loop(0, slots.ABSOLUTE, [])  #: The innermost.
+        #: What seldom changes between calls, each with a name and the input that it comes from.
+        self.steady: dict[object, tuple[Hashable, int]] = {}
+        self.kept: list[Kept] = []
+        self._kept_bytes = 0
         self._last_check = -1
         self._fence = 0  #: The launches before it take no more links.
 
@@ -50,23 +64,41 @@ class Timeline:
             self._last_check = now if launch.checks else self._last_check
             self.launches.append(launch)
 
-    def is_fixed(self, region: Region) -> bool:
-        return any(region.source is x.source for x in self.loop.fixed)
+    def is_fixed(self, region: Region, size: int) -> bool:
+        """Whether a form of that many bytes that is derived from `region` would be used again."""
+        return self._can_keep(region, size) or any(
+            region.source is x.source for x in self.loop.fixed
+        )
 
-    def once(self, make: Callable[[], Region]) -> Region:
-        """Run what `make` appends in the loop's first step alone, and keep its result."""
-        skip = Launch(launcher.skip, {"counter": self.loop.counter})
-        self.append([skip], "loop")
-        start, region = len(self.launches), make()
-        skip.arguments["entries"] = len(self.launches) - start
+    def _can_keep(self, region: Region, size: int) -> bool:
+        return region.source in self.steady and self._kept_bytes + size <= MOST_KEPT
+
+    def derive(
+        self, source: Region, form: Hashable, result: Region, launches: list[Launch]
+    ) -> None:
+        """Make `result` of a fixed `source` only if that has changed, or else once for the loop.
+
+        Plans for other sizes share a result whose `form` is the same.
+        """
+        buffer, counter = result.buffer, self.loop.counter
+        if self._can_keep(source, buffer.size):
+            buffer.slot, counter = self.new_slot(), slots.DERIVED
+            name, origin = self.steady[source.buffer]
+            self.steady[buffer] = (name, source[1:], form), origin
+            self.kept.append(Kept(buffer, *self.steady[buffer]))
+            self._kept_bytes += buffer.size
+        else:
+            buffer.touch(self.loop.start, len(self.launches))
+            self.loop.fixed.append(result)
+        skip = Launch(launcher.skip, {"counter": counter})
+        self.append([skip], "skip")
+        start = len(self.launches)
+        self.append(launches, "pack")
         self._fence = len(self.launches)
-        region.buffer.touch(self.loop.start, start)
-        self.loop.fixed.append(region)
-        return region
+        skip.arguments["entries"] = self._fence - start
 
     def copy(self, source: Region, destination: Region, label: str = "copy") -> None:
-        nest = Nest(nests.copy_program(source.dtype), [source, destination], source.shape)
-        self.append(nests.launches(nest, self.machine), label)
+        self.append(nests.copying(source, destination, self.machine), label)
 
     def fill(self, destination: Region, number: float) -> None:
         source = Region.filled(np.array(number, destination.dtype), destination.shape)

@@ -11,7 +11,7 @@ from onnxgrad.errors import NonFiniteError
 from onnxgrad.plan import Plan
 from onnxgrad.plan.regions import Buffer, Region
 from onnxgrad.runtime.engine import Engine
-from onnxgrad.runtime.executable import Executable
+from onnxgrad.runtime.executable import Derived, Executable
 
 
 def _has_nan(array: Array) -> bool:
@@ -21,8 +21,14 @@ def _has_nan(array: Array) -> bool:
 class WatchedExecutable(Executable):
     """A NaN that reaches a result or a check is traced to the first launch that gave one."""
 
-    def __init__(self, plan: Plan, engine: Engine, bound: Sequence[Array] = ()) -> None:
-        super().__init__(plan, engine, bound)
+    def __init__(
+        self,
+        plan: Plan,
+        engine: Engine,
+        bound: Sequence[Array] = (),
+        derived: Derived | None = None,
+    ) -> None:
+        super().__init__(plan, engine, bound, derived)
         self._steps = plan.steps
         self._given = {region.buffer for region in plan.inputs}
         self._first: str | None = None
@@ -49,5 +55,7 @@ class WatchedExecutable(Executable):
         return outputs
 
 
-def make_executable(plan: Plan, engine: Engine, bound: Sequence[Array] = ()) -> Executable:
-    return (WatchedExecutable if engine.debug else Executable)(plan, engine, bound)
+def make_executable(
+    plan: Plan, engine: Engine, bound: Sequence[Array] = (), derived: Derived | None = None
+) -> Executable:
+    return (WatchedExecutable if engine.debug else Executable)(plan, engine, bound, derived)

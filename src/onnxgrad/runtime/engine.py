@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -63,10 +63,13 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         _entered.set(_entered.get()[:-1])
 
-    def allocate(self, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
-        """Memory for a result of `size` bytes."""
+    def allocator(self, shape: tuple[int, ...], dtype: DType, size: int) -> Callable[[], Array]:
+        """What gives memory for a result of `size` bytes."""
         if size < _LARGE:
-            return np.empty(shape, dtype)
+            return partial(np.empty, shape, dtype)
+        return partial(self._recycled, shape, dtype, size)
+
+    def _recycled(self, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
         with _refusing(size):
             return self._recycler.array(shape, dtype, size)
 

@@ -3,60 +3,84 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
-from itertools import starmap
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from onnxgrad.dtypes import I64, Array
+from onnxgrad.dtypes import I64, U8, Array
 from onnxgrad.kernels import slots
-from onnxgrad.memory import DATA_FIELD, address_of, pointer_at
+from onnxgrad.memory import DATA_FIELD, address_of, aligned_zeros, pointer_at
+from onnxgrad.ops import Parameter
 from onnxgrad.plan import Plan, library
 from onnxgrad.plan.regions import Region
 from onnxgrad.runtime.engine import Engine
-from onnxgrad.runtime.workers import team
+from onnxgrad.runtime.workers import walker
 
 _Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+
+
+class Derived(NamedTuple):
+    """Forms of a function's weights, such as packed panels, that its plans keep and share."""
+
+    sources: Mapping[int, Parameter]  #: By their places among the inputs.
+    arrays: dict[Hashable, Array]
 
 
 class Executable:
     """The plan's last inputs may be bound once and for all."""
 
-    def __init__(self, plan: Plan, engine: Engine, bound: Sequence[Array] = ()) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        engine: Engine,
+        bound: Sequence[Array] = (),
+        derived: Derived | None = None,
+    ) -> None:
         self._engine = engine
         self._table = plan.encode()
-        self._bound = bound
+        self._table.memory.extend(bound)
         self._arena_bytes, self._peak_bytes = plan.arena_bytes, plan.peak_bytes
-        self._outputs = [(y.shape, y.dtype, y.buffer.size) for y in plan.outputs]
+        self._outputs = [engine.allocator(y.shape, y.dtype, y.buffer.size) for y in plan.outputs]
         end = slots.FIRST_FREE + len(plan.inputs)
         self._slots = [
             *range(slots.FIRST_FREE, end - len(bound)),
             *range(end, end + len(plan.outputs)),
         ]
-        self._threads = plan.threads if any(step.tiles > 1 for step in plan.steps) else 1
         self._bases = np.zeros(plan.slots, I64)
         self._bases[slots.SCRATCH_STRIDE] = plan.scratch_bytes
         self._bases[end - len(bound) : end] = list(map(address_of, bound))
         self._words = self._bases.data
+        self._sources: list[Parameter] = []
+        self._writes = -1  #: Of all the sources, when their forms were made.
+        for buffer, name, origin in plan.kept:
+            assert derived is not None
+            array = derived.arrays.setdefault(name, aligned_zeros((buffer.size,), U8))
+            self._bases[buffer.slot] = address_of(array)
+            self._table.memory.append(array)
+            self._sources.append(derived.sources[origin])
         entries = self._table.entries
-        self._call = address_of(entries), address_of(self._bases), len(entries)
+        threads = plan.threads if plan.is_worth_sharing else 1
+        self._run = walker(threads, address_of(entries), address_of(self._bases), len(entries))
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """Run on row-major arrays of the plan's types."""
         engine, words = self._engine, self._words
-        outputs = list(starmap(engine.allocate, self._outputs))
+        outputs = [allocate() for allocate in self._outputs]
         with engine.lock:
             words[slots.ARENA] = arena = engine.reserve(self._peak_bytes)
             words[slots.SCRATCH] = arena + self._arena_bytes
-            words[slots.FAULT] = 0
+            writes = 0
+            for source in self._sources:
+                writes += source.writes
+            words[slots.DERIVED] = writes == self._writes
             for slot, array in zip(self._slots, (*arrays, *outputs), strict=True):
                 words[slot] = pointer_at(id(array) + DATA_FIELD).value
-            if self._threads == 1:
-                team(1).run_alone(*self._call)
-            else:
-                team(self._threads).run(*self._call)
+            words[slots.FAULT] = 0
+            self._run()
             if words[slots.FAULT]:
                 raise self._failure(words[slots.FAULT])
+            self._writes = writes
         return outputs
 
     def _failure(self, fault: int) -> BaseException:

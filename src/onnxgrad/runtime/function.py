@@ -15,7 +15,7 @@ from onnxgrad.ops.questions import Question
 from onnxgrad.plan import Plan
 from onnxgrad.runtime.debug import make_executable
 from onnxgrad.runtime.engine import Engine
-from onnxgrad.runtime.executable import Executable
+from onnxgrad.runtime.executable import Derived, Executable
 from onnxgrad.runtime.lazy import read
 from onnxgrad.runtime.profile import Profile, profile
 from onnxgrad.runtime.program import Program, collector_paused
@@ -27,6 +27,7 @@ class Compiled(NamedTuple):
     traced: Traced
     program: Program
     bound: list[Array]  #: The parameters' storage and the captured values.
+    derived: Derived
     #: If the trace ended at a question, what makes the answer from the program's results.
     answer: Callable[..., Any] | None
 
@@ -43,7 +44,11 @@ class _Ready(NamedTuple):
             parameter.detach()
         if self.is_random:
             arrays = [*arrays, context.seed_bits(None) if key is None else key]
-        return tree.unflatten(self.structure, self.executable(arrays))
+        try:
+            return tree.unflatten(self.structure, self.executable(arrays))
+        finally:
+            for parameter in self.written:
+                parameter.writes += 1
 
 
 class _Call:
@@ -138,7 +143,7 @@ class Function:
         It takes what to add to some arguments, by name, and to some parameters.
         """
         call = self._last_stage(given)
-        traced, _, bound, _ = self._compiled(call)
+        traced, _, bound, *_ = self._compiled(call)
         arrays = [*call.arrays, *[call.key] * len(traced.keys), *bound]
         keys = [*call.names, *traced.keys, *traced.parameters, *traced.captured]
         graph = Call(traced.graph).specialised([x.shape for x in arrays])
@@ -169,8 +174,8 @@ class Function:
         return self._compiled(call).program.plan(shapes, self.engine, self._memory_limit)
 
     def _prepare(self, call: _Call, plan: Plan) -> _Ready:
-        traced, _, bound, answer = self._compiled(call)
-        executable = make_executable(plan, self.engine, bound)
+        traced, _, bound, derived, answer = self._compiled(call)
+        executable = make_executable(plan, self.engine, bound, derived)
         return _Ready(executable, traced.structure, bool(traced.keys), traced.written, answer)
 
     def _compiled(self, call: _Call) -> Compiled:
@@ -210,7 +215,8 @@ class Function:
             captured = [np.array(read(value)) for value in traced.captured]
         first = len(types) + len(traced.keys)
         places = {parameter: place for place, parameter in enumerate(traced.parameters, first)}
-        program = Program(traced.graph, [places[x] for x in traced.written], self.engine.disabled)
-        return Compiled(
-            traced, program, [*(x.storage for x in traced.parameters), *captured], answer
-        )
+        updates = [places.pop(x) for x in traced.written]
+        program = Program(traced.graph, updates, self.engine.disabled, list(places.values()))
+        bound = [*(x.storage for x in traced.parameters), *captured]
+        steady = {place: parameter for parameter, place in places.items()}
+        return Compiled(traced, program, bound, Derived(steady, {}), answer)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -14,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxgrad.plan import Plan
-from onnxgrad.plan.regions import Buffer, Launch
+from onnxgrad.plan.regions import Launch
 from onnxgrad.runtime.executable import Executable
 
 
@@ -40,7 +39,7 @@ class Profile:
         """Totals by source node, slowest first. A fused kernel counts toward one of its nodes."""
         groups = defaultdict(list)
         for launch, seconds in self.events:
-            groups[key(launch)].append((1, seconds, launch.flops, _traffic(launch)))
+            groups[key(launch)].append((1, seconds, launch.flops, launch.bytes))
         rows = [Row(name, *map(sum, zip(*group, strict=True))) for name, group in groups.items()]
         return sorted(rows, key=lambda row: -row.seconds)
 
@@ -53,16 +52,6 @@ class Profile:
             events.append({"name": launch.origin, "args": details, **span})
             now += seconds
         return json.dumps({"traceEvents": events})
-
-
-def _traffic(launch: Launch) -> int:
-    """The bytes that a launch cannot avoid touching."""
-    total = 0
-    for x in (*launch.reads, *launch.writes):
-        if isinstance(x.source, Buffer):
-            count = math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride)
-            total += min(count * x.dtype.itemsize, x.source.size)
-    return total
 
 
 def profile(plan: Plan, executable: Executable, calls: Iterable[Callable[[], object]]) -> Profile:

@@ -33,14 +33,19 @@ def collector_paused() -> Iterator[None]:
 
 
 class Program:
-    """The graph's last outputs are new contents for its inputs number `updates`."""
+    """`updates` and `steady` are as for `make_plan`."""
 
     def __init__(
-        self, graph: Graph, updates: Sequence[int] = (), disabled: Collection[str] = ()
+        self,
+        graph: Graph,
+        updates: Sequence[int] = (),
+        disabled: Collection[str] = (),
+        steady: Sequence[int] = (),
     ) -> None:
         self.graph = graph
         self._updates = updates
         self._disabled = disabled
+        self._steady = steady
         self._ladder: tuple[Recomputation, list[Rung]] | None = None
 
     @cached_property
@@ -65,11 +70,11 @@ class Program:
         binding, fused = binding_for(self.graph, [*shapes, *rest]), self.fused
         if binding and not next(iter(binding)).scope.admits(binding):
             # A pass has branched on an extent, and at this size the branch goes the other way.
-            static = Program(self.graph.bound(binding), self._updates, self._disabled)
+            static = Program(self.graph.bound(binding), self._updates, self._disabled, self._steady)
             return static.plan(shapes, engine, memory_limit)
 
         def plan_of(graph: Graph) -> Plan:
-            return make_plan(graph, binding, self._updates, engine.machine)
+            return make_plan(graph, binding, self._updates, engine.machine, self._steady)
 
         plan = plan_of(fused)
         if max([plan.peak_bytes, *(y.buffer.size for y in plan.outputs)]) > _ADDRESSABLE:

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from onnxgrad.codegen import Definition, compile_kernel, host_targets
@@ -31,7 +31,7 @@ def default_threads() -> int:
     return cores
 
 
-def _native(definition: Definition) -> Callable[[int, int, int, int], int]:
+def _native(definition: Definition) -> Callable[..., int]:
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)
     return signature(compile_kernel(definition, host_targets()[-1]).address)
 
@@ -57,12 +57,13 @@ class Team:
         self._busy = threading.Lock()
         self._bells: list[threading.Lock] = []
 
-    def run_alone(self, table: int, bases: int, length: int) -> None:
-        self._walk(table, bases, length, self._address)
+    def alone(self, *words: int) -> Callable[[], object]:
+        return partial(self._walk, *map(ctypes.c_void_p, (*words, self._address)))
 
     def run(self, table: int, bases: int, length: int) -> None:
         if self._busy.locked():  # The workers have another thread's plan. The bits are the same.
-            return team(1).run_alone(table, bases, length)
+            team(1).alone(table, bases, length)()
+            return
         with self._busy:
             while len(self._bells) < self._threads - 1:
                 self._start_worker()
@@ -88,6 +89,14 @@ class Team:
 
 
 team = cache(Team)
+
+
+def walker(threads: int, table: int, bases: int, length: int) -> Callable[[], object]:
+    """What runs a launch table."""
+    if threads == 1:
+        return team(1).alone(table, bases, length)
+    return lambda: team(threads).run(table, bases, length)
+
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=team.cache_clear)  # Threads do not survive a fork.

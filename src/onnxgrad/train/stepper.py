@@ -74,8 +74,7 @@ class Stepper:
         with self.model.engine.lock:
             for place, (positions, rows) in changes.items():
                 table = self.step.tables[place]
-                table.detach()
-                table.storage[positions] = rows
+                table.store(rows, positions)
 
     def flush(self) -> None:
         """Update, however few batches have been accumulated."""
@@ -131,8 +130,7 @@ class Stepper:
 
 def overwrite(contents: Mapping[Parameter, Any]) -> None:
     for parameter, array in contents.items():
-        parameter.detach()
-        parameter.storage[...] = array
+        parameter.store(array)
 
 
 def conformed(model: Model, batch: Mapping[str, Any]) -> dict[str, Array]:
