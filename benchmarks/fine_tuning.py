@@ -115,7 +115,7 @@ def report(name, folder, options):
     ours, theirs = (json.loads((folder / f"{x}.json").read_text()) for x in ("onnxgrad", "torch"))
     data = read(name, folder, og.load(folder / "tuned.onnx"), "test")
     if name == "lora":
-        sequences = [batch["input_ids"][0].astype(np.int64) for batch, _ in data.batches(1)]
+        sequences = [data.take(row)["input_ids"][0].astype(np.int64) for row in data.rows[:, None]]
         before, tuned = (
             Decoder(folder / "model.onnx").loss(sequences),
             Decoder(folder / "tuned.onnx"),
