@@ -1,6 +1,6 @@
 """Differentiate, train and run ONNX models, compiled to native code from pure Python."""
 
-from onnxgrad import data, optim
+from onnxgrad import data, nn, optim
 from onnxgrad.errors import (
     ArgumentError,
     CheckpointError,
@@ -56,6 +56,7 @@ from onnxgrad.ops import (
     l1,
     layer_norm,
     leaky_relu,
+    linear,
     log,
     log1p,
     log_softmax,
@@ -169,6 +170,7 @@ __all__ = [
     "l1",
     "layer_norm",
     "leaky_relu",
+    "linear",
     "load",
     "log",
     "log1p",
@@ -186,6 +188,7 @@ __all__ = [
     "negative",
     "next_token_loss",
     "nll",
+    "nn",
     "ones",
     "ones_like",
     "onnx_op",

@@ -21,6 +21,7 @@ from onnxgrad.ops.activations import (
     silu,
     softplus,
 )
+from onnxgrad.ops.affine import linear
 from onnxgrad.ops.arithmetic import (
     Add,
     Div,

@@ -11,11 +11,16 @@ from onnxgrad.onnx_io.definitions.elementwise import elu, hard_sigmoid, threshol
 from onnxgrad.onnx_io.definitions.operands import choice
 from onnxgrad.onnx_io.registry import onnx_op
 from onnxgrad.ops import Tensor
-from onnxgrad.transforms import scan
-
-Activation = Callable[[Tensor], Tensor]
-#: From the state and a step's share of the gates to the new state, whose first part is the output.
-Cell = Callable[[list[Tensor], Tensor], list[Tensor]]
+from onnxgrad.transforms.recurrence import (
+    Activation,
+    Activations,
+    Cell,
+    gates,
+    gru_step,
+    live_steps,
+    lstm_step,
+    run_pass,
+)
 
 #: Each function, and the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -57,21 +62,11 @@ class _Direction:
     weights: Tensor
     input_bias: Tensor
     state_bias: Tensor
-    activations: list[Activation]
-    clip: float | None
-
-    def gate(self, activation: int, x: Tensor) -> Tensor:
-        clipped = x if self.clip is None else ops.clip(x, -self.clip, self.clip)
-        return self.activations[activation](clipped)
+    activations: Activations
 
 
-def _gates(x: Tensor, count: int) -> list[Tensor]:
-    return ops.split(x, [x.shape[-1] // count] * count, -1)
-
-
-def _linear(x: Tensor, weights: Tensor) -> Tensor:
-    rows = range(x.ndim - 1)
-    return ops.contract(x, [*rows, "k"], weights, "nk", [*rows, "n"])
+def _clipping(activation: Activation, clip: float | None) -> Activation:
+    return activation if clip is None else lambda x: activation(ops.clip(x, -clip, clip))
 
 
 def _check_shape(name: str, x: Tensor | None, *shape: Any) -> None:
@@ -79,40 +74,9 @@ def _check_shape(name: str, x: Tensor | None, *shape: Any) -> None:
         raise ShapeError(f"{name} must be {x.type.with_shape(shape)}, not {x.type}")
 
 
-def _live_steps(lengths: Tensor, x: Tensor) -> Tensor:
-    """[steps, batch, 1]: whether a step is within its sequence."""
-    steps, batch, _ = x.shape
-    _check_shape("sequence_lens", lengths, batch)
-    lengths = lengths.astype(I64)
-    complaint = "the sequence length {value} is not between 0 and {bound}"
-    lengths = ops.require(lengths, (lengths >= 0) & (lengths <= steps), complaint, steps)
-    return ops.arange(steps).reshape(steps, 1, 1) < lengths.reshape(batch, 1)
-
-
-def _run_pass(
-    cell: Cell, initial: list[Tensor], projected: Tensor, live: Tensor | None, reverse: bool
-) -> list[Tensor]:
-    """Every step's output, then the final state. Padding holds the state, so a reverse pass starts
-    at each sequence's own end.
-    """
-
-    def step(state: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-        new = cell(state, items[0])
-        if live is not None:
-            new = [ops.where(items[1], *pair) for pair in zip(new, state, strict=True)]
-        return new, new[0]
-
-    final, ys = scan(step, initial, [projected] + [live] * (live is not None), reverse=reverse)
-    if live is None:
-        return [ys, *final]
-    # As in onnxruntime, an empty sequence ends in zeros rather than in its initial state.
-    started = live.astype(I64).sum(0) > 0
-    return [ops.where(live, ys, 0), *[ops.where(started, x, 0) for x in final]]
-
-
 def _layer(
     make_cell: Callable[[_Direction], tuple[Cell, Tensor]],
-    gates: int,
+    gate_count: int,
     usual_activations: list[str],
     operands: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
     initial: list[Tensor | None],
@@ -147,23 +111,30 @@ def _layer(
     wide, hidden = widened(x.dtype), hidden_size or r.shape[2]
     shape = count, x.shape[1], hidden
     states = [ops.zeros(shape, wide) if s is None else time_major(s).astype(wide) for s in initial]
-    bias = ops.zeros((count, 2 * gates * hidden), wide) if bias is None else bias.astype(wide)
-    _check_shape("W", w, count, gates * hidden, x.shape[2])
-    _check_shape("R", r, count, gates * hidden, hidden)
-    _check_shape("B", bias, count, 2 * gates * hidden)
+    bias = ops.zeros((count, 2 * gate_count * hidden), wide) if bias is None else bias.astype(wide)
+    _check_shape("W", w, count, gate_count * hidden, x.shape[2])
+    _check_shape("R", r, count, gate_count * hidden, hidden)
+    _check_shape("B", bias, count, 2 * gate_count * hidden)
     for state in states:
         _check_shape("the initial state, with the directions first,", state, *shape)
-    live = None if lengths is None else _live_steps(lengths, x)
+    _check_shape("sequence_lens", lengths, x.shape[1])
+    live = None if lengths is None else live_steps(lengths, x.shape[0])
     x = x if live is None else ops.where(live, x, 0)  # Padding may hold NaN.
 
     def run(index: int, reverse: bool) -> list[Tensor]:
         own = functions[index * each :][:each]
-        input_bias, state_bias = _gates(bias[index], 2)
+        activations = Activations(*[_clipping(f, clip) for f in own[:2]], *own[2:])
+        input_bias, state_bias = gates(bias[index], 2)
         cell, early_bias = make_cell(
-            _Direction(index, r[index].astype(wide), input_bias, state_bias, own, clip)
+            _Direction(index, r[index].astype(wide), input_bias, state_bias, activations)
         )
-        projected = _linear(x.astype(wide), w[index].astype(wide)) + early_bias
-        return _run_pass(cell, [state[index] for state in states], projected, live, reverse)
+        projected = ops.linear(x.astype(wide), w[index].astype(wide)) + early_bias
+        y, final = run_pass(cell, [state[index] for state in states], projected, live, reverse)
+        if live is None:
+            return [y, *final]
+        # As in onnxruntime, an empty sequence ends in zeros rather than in its initial state.
+        started = live.astype(I64).sum(0) > 0
+        return [y, *[ops.where(started, part, 0) for part in final]]
 
     ys, *finals = zip(*map(run, range(count), passes), strict=True)
     y = ops.stack(ys, 2)  # In the order that the next layer reads: [steps, batch, passes, hidden].
@@ -184,7 +155,7 @@ def rnn(
 ) -> tuple[Tensor, ...]:
     def make_cell(own: _Direction) -> tuple[Cell, Tensor]:
         def cell(state: list[Tensor], item: Tensor) -> list[Tensor]:
-            return [own.gate(0, item + _linear(state[0], own.weights))]
+            return [own.activations.gate(item + ops.linear(state[0], own.weights))]
 
         return cell, own.input_bias + own.state_bias
 
@@ -208,15 +179,14 @@ def gru(
         for_gates, for_candidate = ops.split(own.weights, [2 * hidden, hidden])
 
         def cell(state: list[Tensor], item: Tensor) -> list[Tensor]:
-            (h,), (x_update, x_reset, x_candidate) = state, _gates(item, 3)
+            (h,), (x_update, x_reset, x_candidate) = state, gates(item, 3)
             if linear_before_reset:
-                h_update, h_reset, recalled = _gates(_linear(h, own.weights) + own.state_bias, 3)
-                recalled *= own.gate(0, x_reset + h_reset)
+                h_update, h_reset, recalled = gates(ops.linear(h, own.weights) + own.state_bias, 3)
+                recalled *= own.activations.gate(x_reset + h_reset)
             else:  # The second product has to wait for the first.
-                h_update, h_reset = _gates(_linear(h, for_gates), 2)
-                recalled = _linear(own.gate(0, x_reset + h_reset) * h, for_candidate)
-            update = own.gate(0, x_update + h_update)
-            return [(1 - update) * own.gate(1, x_candidate + recalled) + update * h]
+                h_update, h_reset = gates(ops.linear(h, for_gates), 2)
+                recalled = ops.linear(own.activations.gate(x_reset + h_reset) * h, for_candidate)
+            return gru_step(h, x_update + h_update, x_candidate + recalled, own.activations)
 
         return cell, own.input_bias if linear_before_reset else own.input_bias + own.state_bias
 
@@ -240,19 +210,15 @@ def lstm(
 ) -> tuple[Tensor, ...]:
     def make_cell(own: _Direction) -> tuple[Cell, Tensor]:
         _check_shape("P", peepholes, r.shape[0], 3 * r.shape[2])
-        peeps = [] if peepholes is None else _gates(peepholes[own.index], 3)
+        peeps = [] if peepholes is None else gates(peepholes[own.index], 3)
 
         def cell(state: list[Tensor], item: Tensor) -> list[Tensor]:
             h, c = state
-            *gates, candidate = _gates(item + _linear(h, own.weights), 4)
-
-            def gate(place: int, seen: Tensor) -> Tensor:
-                """In ONNX's order: input, output, forget."""
-                return own.gate(0, gates[place] + peeps[place] * seen if peeps else gates[place])
-
-            admit = gate(0, c)
-            c = (1 - admit if input_forget else gate(2, c)) * c + admit * own.gate(1, candidate)
-            return [gate(1, c) * own.activations[2](c), c]
+            admit, expose, forget, candidate = gates(item + ops.linear(h, own.weights), 4)
+            if peeps:
+                admit, forget = admit + peeps[0] * c, forget + peeps[2] * c
+            memory = None if input_forget else forget, c
+            return lstm_step(admit, candidate, expose, [memory], own.activations, *peeps[1:2])
 
         return cell, own.input_bias + own.state_bias
 
