@@ -108,7 +108,9 @@ def test_an_exported_transformer_is_recognised_before_its_gradient_and_never_cop
 
 def test_a_convolutional_network_stays_channels_last():
     plan = og.load(cnn(0)).runner().plan({"x": normal(2, 3, 16, 16)})
-    assert "copy" not in [step.label for step in plan.steps if step.writes[0].shape[:1] == (2,)]
+    assert "copy" not in [
+        step.label for step in plan.steps if any(x.shape[:1] == (2,) for x in step.writes)
+    ]
 
 
 def test_sigmoid_dropout_shrink_is_one_kernel_each_way_with_no_mask_in_memory():
