@@ -10,7 +10,6 @@ from typing import Any
 
 from onnxgrad import onnx_io, ops
 from onnxgrad.bounded import BoundedCache
-from onnxgrad.counts import check_count
 from onnxgrad.dtypes import FLOATS, HALVES, Array
 from onnxgrad.errors import ArgumentError, DTypeError, InputError, ShapeError, UnsupportedError
 from onnxgrad.model_file import ModelFile
@@ -21,6 +20,7 @@ from onnxgrad.onnx_io.execute import stored_value
 from onnxgrad.onnx_io.export import spliced
 from onnxgrad.onnx_io.values import Strings
 from onnxgrad.ops import DataDependent, Tensor, context
+from onnxgrad.ranges import check_count
 from onnxgrad.runtime import Engine, Function
 from onnxgrad.transforms import backward, tree, vmap
 

@@ -10,7 +10,6 @@ from types import MappingProxyType
 import numpy as np
 
 from onnxgrad import onnx_io
-from onnxgrad.counts import check_count
 from onnxgrad.errors import ArgumentError
 from onnxgrad.names import as_names, listed, matching
 from onnxgrad.onnx_io import Network, Port, filling, sharing
@@ -19,7 +18,7 @@ from onnxgrad.onnx_io.edits.heads import with_head
 from onnxgrad.onnx_io.edits.lora import with_adapters
 from onnxgrad.onnx_io.network import CLASSES
 from onnxgrad.ops import Parameter, context
-from onnxgrad.ranges import check_positive, check_range
+from onnxgrad.ranges import check_count, check_positive, check_range
 from onnxgrad.runtime import Engine
 
 

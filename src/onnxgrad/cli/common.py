@@ -9,11 +9,11 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from onnxgrad.counts import check_count
 from onnxgrad.dtypes import F32, FLOATS, Array
 from onnxgrad.errors import ArgumentError, UnsupportedError
 from onnxgrad.files import check_writable
 from onnxgrad.model import Model
+from onnxgrad.ranges import check_count
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.")]
 DATA_HELP = "An .npz file, a table (.csv, .tsv, .parquet, .jsonl), or a folder of pictures."

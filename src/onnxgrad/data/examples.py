@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxgrad.counts import check_count
 from onnxgrad.data.dataset import (
     Counted,
     Dataset,
@@ -23,6 +22,7 @@ from onnxgrad.data.dataset import (
 from onnxgrad.data.prefetching import prefetched
 from onnxgrad.dtypes import Array
 from onnxgrad.errors import InputError
+from onnxgrad.ranges import check_count
 
 #: How many batches' examples are sorted by length together. More pads less, but mixes less.
 _POOL = 50

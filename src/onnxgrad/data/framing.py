@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.counts import check_count
 from onnxgrad.data.preprocessing import Preparation, beside, config, damaged
 from onnxgrad.dtypes import FLOATS, U8
 from onnxgrad.errors import ArgumentError, InputError
 from onnxgrad.onnx_io import Port
+from onnxgrad.ranges import check_count
 
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # By Pillow's numbers.
 _USUAL_SIZE = 224

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.counts import check_count
 from onnxgrad.data.examples import Ragged
 from onnxgrad.data.preprocessing import TOKENIZER, Preparation, beside, config, need, read_text
 from onnxgrad.data.spool import Spool
 from onnxgrad.dtypes import I32, I64, INTEGERS, U8, DType
 from onnxgrad.errors import ArgumentError, InputError
 from onnxgrad.onnx_io import Port
+from onnxgrad.ranges import check_count
 
 _USUAL_LENGTH, _NO_LIMIT = 512, 1 << 24  # Configs say "no limit" with a huge number.
 _TYPES = ("token_type_ids", "segment_ids")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from onnxgrad import ops
-from onnxgrad.counts import check_count
 from onnxgrad.nn import init
 from onnxgrad.nn.module import Module
 from onnxgrad.ops import Parameter, Tensor
+from onnxgrad.ranges import check_count
 
 
 def check_counts(**counts: Any) -> None:

@@ -11,11 +11,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from onnxgrad.counts import check_count
 from onnxgrad.data import Dataset
 from onnxgrad.dtypes import Array
 from onnxgrad.errors import ArgumentError, CheckpointError, InputError
 from onnxgrad.names import listed
+from onnxgrad.ranges import check_count
 from onnxgrad.train.history import Event, History, check_monitor
 from onnxgrad.train.interrupts import Interrupts
 from onnxgrad.train.progress import Progress

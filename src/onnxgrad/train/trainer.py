@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from onnxgrad.counts import check_count
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph
 from onnxgrad.model import Model
@@ -18,7 +17,7 @@ from onnxgrad.ops import Parameter, context
 from onnxgrad.optim import AdamW, Optimizer
 from onnxgrad.optim.averaging import Average
 from onnxgrad.plan import Plan
-from onnxgrad.ranges import check_range
+from onnxgrad.ranges import check_count, check_range
 from onnxgrad.runtime.profile import Profile
 from onnxgrad.train import identity, state
 from onnxgrad.train.checkpoint import Checkpoint, as_path, file_at, understood
