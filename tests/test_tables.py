@@ -201,6 +201,8 @@ def labelled(*labels):
         ((1, 0), 1, {}, ["0", "1"], [[1], [0]], "binary_cross_entropy"),
         ((1, 0), 1, {"loss": "l1"}, None, [[1], [0]], "l1"),
         ((300, 2), 1, {}, None, [[300], [2]], "mse"),
+        ((f"{2:.18e}", f"{0:.18e}"), 3, {}, ["0", "1", "2"], [2, 0], "cross_entropy"),
+        (("02", "01"), 2, {}, ["01", "02"], [1, 0], "cross_entropy"),
         ((0.5, 2), 1, {}, None, [[0.5], [2]], "mse"),
     ],
 )
@@ -278,3 +280,52 @@ def test_probabilities_are_squashed_once(read, then):
     shares = np.exp(data.columns["x"] @ normal(3, 3))
     assert classes.tolist() == [data.classes[n] for n in shares.argmax(1)]
     np.testing.assert_allclose(chances, shares.max(1) / shares.sum(1), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("classes", "labels"),
+    [("01 02 03", (1, 2)), ("1star 2stars 3stars", (1, 2)), ("a b c", ("a", 1))],
+)
+def test_a_number_that_may_be_a_name_is_no_position(read, classes, labels):
+    with pytest.raises(og.InputError, match="'1' is none of the classes"):
+        read(labelled(*labels), labels=classes.split())
+
+
+def test_a_single_class_is_not_told_to_get_a_head_of_one(read):
+    with pytest.raises(og.InputError, match=r"\); name all its classes with --labels$"):
+        read(labelled("a", "a"))
+
+
+def test_any_two_whole_numbers_are_the_classes_of_one_sigmoid(read):
+    for labels in (2, 1), (1, -1):
+        data = read(labelled(*labels), linear(1, then="Sigmoid"))
+        assert (data.loss, data.columns["y"].tolist()) == ("binary_cross_entropy", [[1], [0]])
+    read(labelled(1, 2), model := linear(1), loss="binary_cross_entropy")
+    assert read(labelled(2), model).columns["y"].tolist() == [[1]]
+
+
+@pytest.mark.parametrize("targets", ["0.5,2,3", "1,1,0"])
+def test_classes_are_forgotten_when_the_outputs_come_to_mean_numbers(read, targets):
+    read(CLEAN, model := linear())
+    data = read(f"a,b c,d,p,q,r\n1,2,3,{targets}\n", model, target=["p", "q", "r"])
+    assert og.data.classify(model, data, og.data.predict(model, data)["y"]) is None
+
+
+def test_a_saved_head_does_not_take_up_the_old_ones_names(read, tmp_path):
+    (model := linear(2)).metadata["names"] = "z,y"
+    (tmp_path / "config.json").write_text('{"id2label": {"0": "z", "1": "y"}}')
+    model.add_head(2)
+    model.save(tmp_path / "m.onnx")
+    assert read(labelled("z", "y"), og.load(tmp_path / "m.onnx")).classes == ["y", "z"]
+
+
+@pytest.mark.parametrize("labels", ["o o x draw x", "x o draw", "o o draw text", "label o draw"])
+def test_a_label_that_is_a_usual_column_name_makes_no_header(read, labels):
+    data = read(labelled(*labels.split()).replace(",y\n", ",winner\n"))
+    assert [data.classes[n] for n in data.columns["winner"]] == labels.split()
+
+
+def test_labels_that_look_like_dates_stay_as_they_are(read):
+    days = ["2024-01-01", "2024-01-02", "2024-01-03T10:00"]
+    lines = "".join(json.dumps({"x": [1, 2, 3], "y": day}) + "\n" for day in days)
+    assert read(lines, name="t.jsonl").classes == read(labelled(*days)).classes == days

@@ -174,3 +174,54 @@ def test_one_command_makes_a_classifier_that_needs_no_other_file(command):
     assert command("check tuned.onnx t.csv")[0] == command("profile tuned.onnx t.csv")[0] == 0
     status, output = command(line)
     assert status == 1 and "--tokenizer" in output
+
+
+def tagger(classes, length="length"):
+    inputs = f"int64[n, {length}] input_ids, int64[n, {length}] attention_mask"
+    shape = ", ".join(map(str, ["n", length, *classes]))
+    graph = f"g ({inputs}) => (float[{shape}] y) {{ y = Gather(table, input_ids) }}"
+    return og.load(onnx_model(graph, table=normal(10, *classes)))
+
+
+def tagged(model, rows, **options):
+    lines = (json.dumps({"input_ids": ids, "label": y}) + "\n" for ids, y in rows)
+    Path("t.jsonl").write_text("".join(lines))
+    return og.data.read("t.jsonl", model, **options)
+
+
+@pytest.mark.parametrize(
+    ("classes", "loss", "targets", "shares"),
+    [
+        ((), "mse", ([0.5, 1, 2, 3], [0.5, 1]), [4, 2]),
+        ((), "binary_cross_entropy", ([0, 1, 1, 0], [1, 0]), [4, 2]),
+        ((3,), "cross_entropy", ([0, 1, 2, 0], [1, 2]), [4, 2]),
+        ((3,), "ctc", ([1, 2], [1]), [1, 1]),
+        ((3,), "ctc", ([1], [2]), [1, 1]),
+    ],
+)
+def test_no_loss_counts_the_padding(classes, loss, targets, shares):
+    rows = list(zip([[1, 2, 3, 4], [5, 6]], targets, strict=True))
+    trainer = og.Trainer(model := tagger(classes), loss)
+    each = [
+        trainer.evaluate({"input_ids": [ids], "attention_mask": [[1] * len(ids)], "y_": [y]})[
+            "loss"
+        ]
+        for ids, y in rows
+    ]
+    together = trainer.evaluate(tagged(model, rows, loss=loss))["loss"]
+    assert together == pytest.approx(np.average(each, weights=shares), 1e-5)
+
+
+def test_targets_that_do_not_line_up_with_the_tokens_are_refused():
+    with pytest.raises(og.InputError, match=r"row 2.* 3 targets for 2 tokens"):
+        tagged(tagger([3]), [([1, 2, 3], [0, 1, 2]), ([1, 2], [0, 1, 2]), ([1], [0])])
+    with pytest.raises(og.InputError, match=r"row 2.*'mse' would count the padding"):
+        tagged(tagger([], length=3), [([1, 2, 3], [0.5, 1, 2]), ([1, 2], [0, 1])])
+
+
+def test_stray_quotes_in_two_rows_of_plain_tsv_do_not_join_them():
+    (model := loaded(encoder())).add_head(2)
+    Path("t.tsv").write_text('text\tlabel\n"good\tpos\nbad"\tneg\nvery good\tpos\n')
+    assert og.data.read("t.tsv", model).columns["label"].tolist() == [1, 0, 1]
+    Path("t.tsv").write_text('text\tlabel\n"good\nfilm"\tpos\nbad\tneg\n')
+    assert og.data.read("t.tsv", model).lengths.tolist() == [3, 2]

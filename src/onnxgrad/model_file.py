@@ -16,7 +16,7 @@ from onnxgrad.onnx_io import Network, Port, filling, sharing
 from onnxgrad.onnx_io.edits.dropouts import MaskShape, with_dropout
 from onnxgrad.onnx_io.edits.heads import with_head
 from onnxgrad.onnx_io.edits.lora import with_adapters
-from onnxgrad.onnx_io.network import CLASSES
+from onnxgrad.onnx_io.network import CLASSES, NO_CLASSES
 from onnxgrad.ops import Parameter, context
 from onnxgrad.ranges import check_count, check_positive, check_range
 from onnxgrad.runtime import Engine
@@ -114,7 +114,7 @@ class ModelFile:
         """
         check_count("classes", classes)
         self._replace(with_head(self.network, int(classes), on, pool, _generator(seed)))
-        self.metadata.pop(CLASSES, None)
+        self.metadata[CLASSES] = NO_CLASSES
 
     def add_lora(
         self,

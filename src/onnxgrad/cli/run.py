@@ -60,7 +60,10 @@ def run(
     for port in model.outputs.values():
         if port.around and port.name in (outputs or model.outputs):
             raise UnsupportedError(f"{port.name!r} is a {port}, which .npz cannot hold; use Python")
-    is_table = output is not None and output.suffix.lower() == ".csv"
+    kind = "" if output is None else output.suffix.lower()
+    if kind not in ("", ".npz", ".csv"):
+        raise ArgumentError(f"the output is an .npz or a .csv file, not {output}")
+    is_table = kind == ".csv"
     needs_examples = batch_size is not None or target or reading or is_table
     if not needs_examples and (arrays := _in_one_go(model, data_path)) is not None:
         return _write_arrays(output, model.run(loading.whole(model, arrays), outputs or None))

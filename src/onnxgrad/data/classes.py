@@ -16,13 +16,16 @@ from onnxgrad.dtypes import I64, Array
 from onnxgrad.errors import ArgumentError, InputError, ModelError
 from onnxgrad.model import Model
 from onnxgrad.names import listed
-from onnxgrad.onnx_io.network import CLASSES
+from onnxgrad.onnx_io.network import CLASSES, NO_CLASSES
 from onnxgrad.ops.class_losses import IGNORED
 
 #: What programs write for a value that they do not have.
 MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>", "\\n"})
 _OTHER_TOOLS_KEYS = ("id2label", "labels", "classes", "class_names", "names")
 _WHOLE = re.compile(r"([-+]?(?:0|[1-9][0-9]{0,17}))(?:[.,]0+)?")
+#: As `numpy.savetxt` writes any number.
+_SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]+e\+0[0-9]")
+_NUMERAL = re.compile(r"[-+]?[.,]?[0-9]")
 _SHOWN = 20
 
 
@@ -35,21 +38,16 @@ def _in_metadata(model: Model, count: int | None) -> list[str] | None:
     if CLASSES in model.metadata:
         if (own := _names(_literal(model.metadata[CLASSES]), None)) is None:
             raise ModelError(f"the model's metadata {CLASSES!r} is not a JSON list of names")
-        return _names(own, count)
+        return _names(own, count) or None
     others = (model.metadata.get(key, "") for key in _OTHER_TOOLS_KEYS)
     found = (_names(_literal(text) or text.split(","), count) for text in others if text)
-    return None if _has_new_head(model) else next(filter(None, found), None)
+    return next(filter(None, found), None)
 
 
 def _in_config(model: Model, count: int | None) -> list[str] | None:
-    if _has_new_head(model) or CLASSES in model.metadata:
+    if CLASSES in model.metadata:
         return None
     return _names(config(beside(model, "config.json")).get("id2label"), count)
-
-
-def _has_new_head(model: Model) -> bool:
-    adapters = {name for x in model.network.edits.adapters for name in (x.down, x.up)}
-    return not adapters.issuperset(model.added)
 
 
 def _literal(text: str) -> Any:
@@ -78,6 +76,8 @@ def numbered(count: int) -> list[str]:
 def canonical(label: str) -> str:
     """Spreadsheets respell numbers and truth values: 1 as 1.0, true as TRUE."""
     label = normalize("NFC", label.strip())  # macOS spells the accents of file names apart.
+    if _SCIENTIFIC.fullmatch(label):
+        label = str(float(label))
     if whole := _WHOLE.fullmatch(label):
         return str(int(whole[1]))
     return label.lower() if label.lower() in ("true", "false") else label
@@ -112,13 +112,14 @@ def class_numbers(
             classes, source = numbered(count), "the outputs' numbers"
         if count not in (None, len(classes)):
             rarest = labels[int(np.bincount(codes).argmin())]
+            fixes = [f"for a new head, add --classes {len(classes)}"] * (len(classes) > 1)
+            fixes += ["name all its classes with --labels"] * (len(classes) < (count or 0))
             raise InputError(
                 f"the model tells {count} classes apart, but the data has {len(classes)}: "
-                f"{listed(classes)}. The rarest is {rarest!r} ({first(rarest)}). For a new head, "
-                f"add --classes {len(classes)}"
-                + ("; or name all its classes with --labels" if len(classes) < (count or 0) else "")
+                f"{listed(classes)}. The rarest is {rarest!r} ({first(rarest)}); "
+                + "; or ".join(fixes)
             )
-    positions = _positions(classes)
+    positions = _positions(classes, labels)
     found = [positions.get(x, positions.get(x.casefold())) for x in labels]
     if None in found:
         label = labels[found.index(None)]
@@ -137,6 +138,12 @@ def name_classes(job: Preparation, count: int | None) -> None:
     job.entries[CLASSES] = json.dumps(_declared(job, count)[0])
 
 
+def forget_classes(job: Preparation) -> None:
+    """The outputs are to mean something else, so the names that they had no longer hold."""
+    if class_names(job.model, None):
+        job.entries[CLASSES] = NO_CLASSES
+
+
 def _declared(job: Preparation, count: int | None) -> tuple[list[str] | None, str]:
     saved, given = _in_metadata(job.model, count), job.options.labels
     if given is None:
@@ -152,9 +159,9 @@ def _declared(job: Preparation, count: int | None) -> tuple[list[str] | None, st
             f"--labels names {len(given)} classes, but the model tells {count} apart; for a new "
             f"head, add --classes {len(given)}"
         )
-    if saved not in (None, given, numbered(len(given))):
+    if saved and list(map(canonical, saved)) not in (given, numbered(len(given))):
         raise ArgumentError(
-            f"the model's metadata has its classes as {listed(saved or (), _SHOWN)}, unlike "
+            f"the model's metadata has its classes as {listed(saved, _SHOWN)}, unlike "
             f"--labels. Leave that out, or put a new head on the model with --classes {len(given)}"
         )
     return given, "--labels"
@@ -167,11 +174,14 @@ def _sorted(labels: set[str]) -> list[str]:
         return sorted(labels)
 
 
-def _positions(classes: Sequence[str]) -> dict[str, int]:
-    """A class goes by its name; also in another letter case or by number, if that is no other's."""
+def _positions(classes: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
+    """A class goes by its name; also in another letter case or by number, if that is no other's.
+
+    Beside the classes "01" or "1 star", or among labels that are words, a 1 is no position.
+    """
     names = list(map(canonical, classes))
     found = {str(IGNORED): IGNORED}
-    if not any(map(_WHOLE.fullmatch, names)):
+    if all(map(_WHOLE.fullmatch, labels)) and not any(map(_NUMERAL.match, names)):
         found |= {str(n): n for n in range(len(names))}
     if len({name.casefold() for name in names}) == len(set(names)):
         found |= {name.casefold(): n for n, name in enumerate(names)}

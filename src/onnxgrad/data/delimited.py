@@ -86,7 +86,7 @@ def _layout(sample: list[str], delimiter: str, expected: set[str]) -> _Layout | 
         for at, cells in enumerate(rows[:_MOST_TITLES])
         if len(cells) == width and all(cells[n] for n in used)
     ]
-    matches = [len(expected.intersection(map(folded, cells))) for cells in rows[:_MOST_TITLES]]
+    matches = [_matches(rows, at, expected, full) for at in range(min(len(rows), _MOST_TITLES))]
     named = [at for at, count in enumerate(matches) if count == max(matches) > 0]
     at = next(itertools.chain((x for x in named if x in full), named, full), 0)
     header, row, lines = records[at]
@@ -94,6 +94,23 @@ def _layout(sample: list[str], delimiter: str, expected: set[str]) -> _Layout | 
     return _Layout(
         bool(named), len(header) > 1, regularity, len(header), delimiter, header, row, lines, at
     )
+
+
+def _matches(rows: list[list[str]], at: int, expected: set[str], full: list[int]) -> int:
+    """How many expected names a row has. A label may be "x" or "text" too, in a row of data."""
+    cells = rows[at]
+    places = [n for n, cell in enumerate(cells) if folded(cell) in expected]
+    if places and at in full[1:]:  # An earlier row could be the header.
+        others = (row for row in rows[at + 1 :] if row != cells and len(row) == len(cells))
+        recurs = any(row[n] == cells[n] for row in others for n in places)
+        if recurs or (len(places) == 1 and _follows_data(rows, at, full)):
+            return 0
+    return len(places)
+
+
+def _follows_data(rows: list[list[str]], at: int, full: list[int]) -> bool:
+    """Titles are seldom two whole rows, and names are seldom numbers."""
+    return {at - 2, at - 1} <= set(full) or any(map(_NUMBER.fullmatch, rows[at]))
 
 
 def _check_header(path: Path, layout: _Layout) -> None:
@@ -116,7 +133,7 @@ def _uses_quotes(path: Path, encoding: str, layout: _Layout) -> bool:
                 continue
             try:
                 record = itertools.chain([line], rest)
-                next(csv.reader(record, delimiter=layout.delimiter, strict=True))
+                cells = next(csv.reader(record, delimiter=layout.delimiter, strict=True))
             except csv.Error:
                 if layout.delimiter == "\t":  # Plain TSV has no quoting.
                     return False
@@ -124,6 +141,11 @@ def _uses_quotes(path: Path, encoding: str, layout: _Layout) -> bool:
                     f"{path}, row {row}: a cell starts with a quote and does not end with one. "
                     'Inside quotes, a quote is written ""'
                 ) from None
+            # In plain TSV, a text that starts with a quote would run on to one that ends with one.
+            lines_of_record = "\t".join(cells).splitlines()
+            tabs = {x.count("\t") for x in lines_of_record}
+            if layout.delimiter == "\t" and lines_of_record[1:] and tabs == {layout.width - 1}:
+                return False
     return True
 
 

@@ -4,35 +4,35 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from onnxgrad.data import padding, targets
-from onnxgrad.data.classes import IGNORED, name_classes
-from onnxgrad.data.examples import Column, Examples, Ragged
+from onnxgrad.data.classes import name_classes
+from onnxgrad.data.examples import Column, Examples
 from onnxgrad.data.framing import framing_for, takes_pictures
 from onnxgrad.data.npz import read_npz
 from onnxgrad.data.predicting import first_output
 from onnxgrad.data.preprocessing import Options, Preparation, need
-from onnxgrad.data.targets import NEXT_TOKEN, Target
-from onnxgrad.data.text import mask_for, mask_input
-from onnxgrad.dtypes import FLOATS, I64, Array
+from onnxgrad.data.targets import CTC, NEXT_TOKEN, Prediction, Target
+from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.errors import ArgumentError, FileError, InputError
 from onnxgrad.model import Model
 from onnxgrad.names import as_names, listed, near
 from onnxgrad.onnx_io import feeds
 from onnxgrad.onnx_io.filling import MASK
 from onnxgrad.ops import Tensor
+from onnxgrad.ops.logits import is_squashed
 
 if TYPE_CHECKING:
     from onnxgrad.data.table import Table
 
 _TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".txt")
 _COMPRESSED = (".gz", ".bz2", ".zst")
-_WANTED = {NEXT_TOKEN: (MASK, "labels"), "ctc": ("frame_counts", "label_counts")}
+_WANTED = {NEXT_TOKEN: (MASK, "labels"), CTC: ("frame_counts", "label_counts")}
 _TAKE_NAN = {"Imputer", "IsNaN", "IsInf"}
 _CHECKED_AT_ONCE = 1 << 22
 
@@ -89,17 +89,19 @@ def read(
         named, job.labelled = (), False
     found = _reader(Path(path))(job, Path(path), named)
     note_filled(model, [x for x in found.inputs if x in model.network.inputs], job.notes)
-    examples = Prepared(_with_mask(found.inputs) if loss == NEXT_TOKEN else found.inputs)
+    examples = Prepared(padding.with_mask(found.inputs) if loss == NEXT_TOKEN else found.inputs)
     if found.target is not None:
-        column, loss, classes = targets.encoded(
-            job, found.target, _output_shape(model, examples), loss
-        )
-        examples = Prepared({**found.inputs, found.target.name: _beside(column, examples)})
+        prediction = _prediction(model, examples)
+        column, loss, classes = targets.encoded(job, found.target, prediction, loss)
+        column = padding.beside_tokens(column, found.target.where, examples, loss)
+        examples = Prepared({**found.inputs, found.target.name: column})
         examples.target, examples.classes = found.target.name, classes
     elif job.options.labels is not None:
-        shape = _output_shape(model, examples)
+        shape = _prediction(model, examples).shape
         name_classes(job, None if shape is None else max((*shape, 2)))
-    examples.pads = _pads(job, examples)
+    if why := padding.objection(model, examples, examples.target, loss):
+        examples.pads = False
+        job.notes.append(f"{why}, so only sequences of one length share a batch")
     examples.loss, examples.notes = loss, job.notes
     examples.origins = examples.rows if found.origins is None else found.origins
     job.remember()
@@ -224,45 +226,10 @@ def _from_pictures(job: Preparation, path: Path, named: Sequence[str]) -> _Found
     return _Found({ports[0].name: pictures}, target, files)
 
 
-def _output_shape(model: Model, examples: Examples) -> tuple[int, ...] | None:
-    """That of the prediction for one example. It is traced: exporters declare it wrongly."""
+def _prediction(model: Model, examples: Examples) -> Prediction:
+    """It is traced, since exporters declare shapes wrongly."""
     y, size = first_output(model, examples)
-    shape = tuple(map(int, y.shape)) if isinstance(y, Tensor) else ()
-    return shape[1:] if shape[:1] == (size,) else None
-
-
-def _with_mask(entries: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The loss needs to know the padding, even if the model does not ask."""
-    tokens = _sequences(entries)
-    if tokens is None:
-        return entries
-    entries = {MASK: mask_for(I64, tokens), **entries} if MASK not in entries else dict(entries)
-    if isinstance(labels := entries.get("labels"), Ragged):
-        entries["labels"] = replace(labels, fill=IGNORED, width=tokens.width)
-    return entries
-
-
-def _beside(target: Array | Ragged, inputs: Examples) -> Array | Ragged:
-    """A label for each token is padded as the tokens are."""
-    tokens = _sequences(inputs.columns)
-    if tokens and isinstance(target, Ragged) and np.array_equal(tokens.offsets, target.offsets):
-        return replace(target, width=tokens.width)
-    return target
-
-
-def _sequences(entries: Mapping[str, Any]) -> Ragged | None:
-    return next((x for x in entries.values() if isinstance(x, Ragged)), None)
-
-
-def _pads(job: Preparation, examples: Examples) -> bool:
-    lengths, model = examples.lengths, job.model
-    if lengths is None or lengths.min() == lengths.max():
-        return True
-    if MASK in examples.columns or mask_input(model.inputs.values()):
-        if padding.is_harmless(model, examples):
-            return True
-        why = "padding changes this model's results"
-    else:
-        why = "the model takes no attention mask"
-    job.notes.append(f"{why}, so only sequences of one length share a batch")
-    return False
+    if not isinstance(y, Tensor):
+        return Prediction(None, False)
+    shape = tuple(map(int, y.shape))
+    return Prediction(shape[1:] if shape[:1] == (size,) else None, is_squashed(y))

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 from unicodedata import normalize
@@ -162,8 +162,18 @@ def read_json_lines(path: Path, encoding: str) -> Table:
     def attempt(lines: list[str]) -> Any:
         """A table, or why there is none."""
         contents = "".join(lines).encode()
+        read = partial(json.read_json, read_options=json.ReadOptions(False, len(contents)))
         try:
-            return json.read_json(pa.BufferReader(contents), json.ReadOptions(False, len(contents)))
+            found = read(pa.BufferReader(contents))
+            # Arrow takes text that looks like a date for one, and would respell it.
+            if dates := [
+                (x.name, pa.string()) for x in found.schema if pa.types.is_temporal(x.type)
+            ]:
+                as_text = json.ParseOptions(pa.schema(dates))
+                return read(pa.BufferReader(contents), parse_options=as_text).select(
+                    found.schema.names
+                )
+            return found
         except pa.ArrowInvalid as error:
             return str(error).partition(" in row ")[0].rstrip(".")
 

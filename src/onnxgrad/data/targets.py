@@ -9,21 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxgrad.data.classes import IGNORED, class_numbers
+from onnxgrad.data.classes import IGNORED, class_names, class_numbers, forget_classes, name_classes
 from onnxgrad.data.examples import Ragged
 from onnxgrad.data.preprocessing import Preparation
 from onnxgrad.dtypes import F32, FLOATS, Array
 from onnxgrad.errors import InputError
 from onnxgrad.names import listed
 
-CROSS_ENTROPY, BINARY, MSE, NEXT_TOKEN = (
-    "cross_entropy",
-    "binary_cross_entropy",
-    "mse",
-    "next_token",
-)
+CROSS_ENTROPY, BINARY, MSE = "cross_entropy", "binary_cross_entropy", "mse"
+CTC, NEXT_TOKEN = "ctc", "next_token"
 #: The losses whose targets are class numbers.
-_OF_CLASSES = (CROSS_ENTROPY, "nll")
+OF_CLASSES = (CROSS_ENTROPY, "nll")
+#: Those that leave the outputs with no one class to choose.
+_OF_NUMBERS = (MSE, "l1", "huber", "cosine", "contrastive", BINARY)
 
 
 class Target(NamedTuple):
@@ -35,6 +33,13 @@ class Target(NamedTuple):
     numbers: Callable[[], Array | Ragged] | None
     #: The distinct values and which of them each row has. None if a row has several.
     labels: Callable[[], tuple[list[str], Array]] | None
+
+
+class Prediction(NamedTuple):
+    """The model's first output of floats."""
+
+    shape: tuple[int, ...] | None  #: For one example, if it has one for each.
+    is_squashed: bool
 
 
 class Encoded(NamedTuple):
@@ -55,10 +60,17 @@ def of_array(name: str, array: Array, where: Callable[[int], str]) -> Target:
     return Target(name, where, numbers, labels if is_single else None)
 
 
-def encoded(job: Preparation, target: Target, shape: tuple[int, ...] | None, loss: Any) -> Encoded:
-    """`shape` is that of the model's first output for one example, if it has one for each."""
-    if callable(loss):  # It may compare the target with anything.
-        shape = None
+def encoded(job: Preparation, target: Target, prediction: Prediction, loss: Any) -> Encoded:
+    found = _encoded(job, target, prediction, loss)
+    if found.classes is None and found.loss in _OF_NUMBERS:
+        forget_classes(job)
+    elif found.classes is None and job.options.labels is not None:
+        name_classes(job, None)
+    return found
+
+
+def _encoded(job: Preparation, target: Target, prediction: Prediction, loss: Any) -> Encoded:
+    shape = None if callable(loss) else prediction.shape  # A function may compare with anything.
     width = None if shape is None else math.prod(shape)
     if target.labels is None:
         return _of_arrays(target, shape, loss)
@@ -67,14 +79,15 @@ def encoded(job: Preparation, target: Target, shape: tuple[int, ...] | None, los
             f"{target.name!r} has one value for each example, but the model's first output has "
             f"{list(shape)}: put a head on it with --classes N (add_head in Python)"
         )
-    if target.numbers is not None and loss not in _OF_CLASSES and (loss or width in (1, None)):
+    if target.numbers is not None and loss not in OF_CLASSES and (loss or width in (1, None)):
         found = _of_arrays(target, shape, loss)
-        is_classes = found.loss == BINARY and width == 1 and _is_whole(found.column)
+        decides = loss is None and (prediction.is_squashed or class_names(job.model, 2))
+        is_classes = (found.loss == BINARY or decides) and width == 1 and _is_whole(found.column)
         if not is_classes and job.options.labels is None:
             return found
     loss = loss or (BINARY if width == 1 else CROSS_ENTROPY)
     words, codes = target.labels()
-    if loss not in (*_OF_CLASSES, BINARY) and not callable(loss):
+    if loss not in (*OF_CLASSES, BINARY) and not callable(loss):
         raise InputError(
             f"the loss {loss!r} needs numbers, but {target.name!r} holds {listed(words)}"
         )
@@ -97,7 +110,7 @@ def _of_arrays(target: Target, shape: tuple[int, ...] | None, loss: Any) -> Enco
     if isinstance(found, Ragged):
         return Encoded(replace(found, fill=IGNORED), loss or (MSE if is_real else CROSS_ENTROPY))
     is_one_each = shape is not None and found.size == len(found) * math.prod(shape)
-    if not is_one_each or loss in _OF_CLASSES:
+    if not is_one_each or loss in OF_CLASSES:
         return Encoded(found, loss or (MSE if is_real else CROSS_ENTROPY))
     assert shape is not None
     # Only axes of one are added or dropped: [3, 2] is not the output's [2, 3].

@@ -15,6 +15,8 @@ from onnxgrad.ops import Parameter
 
 #: The key in the metadata of the names of the classes, which go with the head.
 CLASSES = "onnxgrad.classes"
+#: Its value if the outputs have no names, whatever other entries and files still say.
+NO_CLASSES = "[]"
 
 
 class Weight(Parameter):
