@@ -13,6 +13,8 @@ from onnxgrad.errors import ArgumentError
 from onnxgrad.files import check_writable
 from onnxgrad.model import Model
 from onnxgrad.names import listed
+from onnxgrad.nn import feeding
+from onnxgrad.nn.module import Module, name_parameters
 from onnxgrad.onnx_io import feeds
 from onnxgrad.train import Trainer
 from onnxgrad.train.standalone import standalone_step
@@ -25,7 +27,7 @@ def export(
     inputs: Mapping[str, Any],
     dynamic_axes: Mapping[str, Any] | None = None,
 ) -> None:
-    """Trace a function, a model or a trainer's step on the example `inputs`, and write it as ONNX.
+    """Trace a function, module, model or trainer's step on `inputs`, and write it as ONNX.
 
     Parameters that it reads are stored in the file. One that it assigns to also becomes an input
     that may be left out, and an output `NAME.next`. `dynamic_axes` is as in {"x": {0: "batch"}}; by
@@ -65,18 +67,23 @@ def _as_function(
     trainer = exported.__self__ if getattr(exported, "__func__", None) is Trainer.step else exported
     if isinstance(trainer, Trainer):
         return *standalone_step(trainer, inputs), {}
+    if isinstance(exported, Module):
+        name_parameters(exported)
+        inputs = feeding.narrowed(exported.parameters.values(), inputs)
+        if feeding.takes_dictionary(exported, inputs):
+            return exported, inputs, {}
+        return _on_dictionary(exported, list(inputs), feeding.signature(exported)), inputs, {}
     if not callable(exported):
         raise ArgumentError(
             f"export takes a function, a model or a trainer, not {type(exported).__name__}"
         )
-    return _on_dictionary(exported, list(inputs)), inputs, {}
+    return _on_dictionary(exported, list(inputs), inspect.signature(exported)), inputs, {}
 
 
 def _on_dictionary(
-    function: Callable[..., Any], names: list[str]
+    function: Callable[..., Any], names: list[str], signature: inspect.Signature
 ) -> Callable[[dict[str, Any]], Any]:
     """Inputs go to the arguments of their names; or else in order; or else all to the only one."""
-    signature = inspect.signature(function)
 
     def takes(*args: Any, **kwargs: Any) -> bool:
         try:

@@ -8,7 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from onnxgrad.errors import FileError
+from onnxgrad.errors import ArgumentError, FileError
+
+
+def as_path(name: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"{name} is a path, not {path!r}")
+    return Path(path)
 
 
 def check_writable(path: Path) -> None:

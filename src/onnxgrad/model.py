@@ -142,7 +142,7 @@ class Model(ModelFile):
         names = self._known(outputs, self.network.outputs)
 
         def draw(given: dict[str, Tensor]) -> dict[str, Tensor]:
-            mode = replace(context.mode.get(), batch_norm="frozen", trained=self)
+            mode = replace(context.mode.get(), batch_norm="frozen", trained=(self,))
             with context.setting(context.mode, mode):
                 return {x: y for x, y in self(given, names).items() if isinstance(y, Tensor)}
 
@@ -218,7 +218,7 @@ class Model(ModelFile):
             return onnx_io.execute(self.network, fed | replaced | examples, watched)
 
         mode = context.mode.get()
-        own = mode if mode.trained is self else context.Mode(mode.training, mode.keys)
+        own = mode if self in mode.trained else context.Mode(mode.training, mode.keys)
         try:
             with context.setting(context.mode, own):
                 if not baked:

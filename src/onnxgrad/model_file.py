@@ -16,7 +16,7 @@ from onnxgrad.onnx_io import Network, Port, filling, sharing
 from onnxgrad.onnx_io.edits.dropouts import MaskShape, with_dropout
 from onnxgrad.onnx_io.edits.heads import with_head
 from onnxgrad.onnx_io.edits.lora import with_adapters
-from onnxgrad.onnx_io.network import CLASSES, NO_CLASSES
+from onnxgrad.onnx_io.network import CLASSES, NO_CLASSES, Statistic
 from onnxgrad.ops import Parameter, context
 from onnxgrad.ranges import check_count, check_positive, check_range
 from onnxgrad.runtime import Engine
@@ -33,6 +33,12 @@ class ModelFile:
     def parameters(self) -> Mapping[str, Parameter]:
         """The weights, by their names in the file."""
         return MappingProxyType(self.network.parameters)
+
+    @property
+    def statistics(self) -> dict[str, Parameter]:
+        """The running means and variances."""
+        stored = self.network.constants.items()
+        return {name: x.contents for name, x in stored if isinstance(x.contents, Statistic)}
 
     @property
     def aliases(self) -> Mapping[str, str]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from onnxgrad.errors import ArgumentError
 from onnxgrad.model import Model
-from onnxgrad.ops import Parameter
+from onnxgrad.nn import saving
+from onnxgrad.onnx_io.network import Statistic, Weight
+from onnxgrad.ops import Parameter, context
 
 
 class Buffer(Parameter):
@@ -32,19 +35,50 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    @property
-    def state(self) -> dict[str, Parameter]:
-        """The parameters and the buffers. One that has several paths goes by the first."""
-        first: dict[Parameter, str] = {}
-        for path, member in members(self):
-            if isinstance(member, Parameter):
-                first.setdefault(member, path)
-        return {path: x for x, path in first.items()}
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and any(any(members(x)) for x in (vars(self)[name], value)):
+            context.edits[0] += 1  # What was traced with the old layer is outdated.
+        super().__setattr__(name, value)
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        """What can be trained."""
-        return {path: x for path, x in self.state.items() if not isinstance(x, Buffer)}
+        """What can be trained. One that has several paths goes by the first."""
+        return {path: x for path, x in self.state_dict().items() if not is_buffer(x)}
+
+    def state_dict(self) -> dict[str, Parameter]:
+        """The parameters and the buffers."""
+        return dict(distinct(self, Parameter))
+
+    def load_state_dict(self, arrays: Mapping[str, Any], strict: bool = True) -> None:
+        """Assign arrays by path: all of them, or none if one does not fit.
+
+        Unless `strict`, paths that only one side has are passed over.
+        """
+        paths = {path: x for path, x in members(self) if isinstance(x, Parameter)}
+        saving.assign_all(paths, arrays, strict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the parameters and the buffers as safetensors. `og.export` writes ONNX."""
+        saving.write({name: x.storage for name, x in self.state_dict().items()}, path)
+
+    def load(self, path: str | os.PathLike[str], strict: bool = True) -> None:
+        """`load_state_dict` from a safetensors file: `save`'s, or one from PyTorch."""
+        self.load_state_dict(saving.read(path), strict)
+
+    def _children(self) -> Mapping[Any, Any]:
+        return vars(self)
+
+    def __repr__(self) -> str:
+        count = sum(x.storage.size for x in self.parameters.values())
+        return f"<{type(self).__name__}; {count:,} weights>"
+
+
+def is_buffer(x: Parameter) -> bool:
+    return isinstance(x, Statistic) or not (x.trains or isinstance(x, Weight))
+
+
+def joined(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)
 
 
 def members(
@@ -57,22 +91,36 @@ def members(
         yield path, holder
     for name, child in _children(holder).items():
         if not isinstance(child, str | int | float):  # A vocabulary may hold very many.
-            yield from members(
-                child, f"{path}.{name}" if path else str(name), (*around, id(holder))
-            )
+            yield from members(child, joined(path, name), (*around, id(holder)))
 
 
 def _children(holder: Any) -> Mapping[Any, Any]:
-    if isinstance(holder, Sequential):
-        others = {name: x for name, x in vars(holder).items() if name != "layers"}
-        return {**dict(enumerate(holder.layers)), **others}
     if isinstance(holder, Module):
-        return vars(holder)
+        return holder._children()
     if isinstance(holder, Model):
-        return holder.parameters
+        return {**holder.parameters, **holder.statistics}
     if isinstance(holder, list | tuple):
         return dict(enumerate(holder))
     return holder if isinstance(holder, Mapping) else {}
+
+
+def distinct(holder: Any, kind: type) -> list[tuple[str, Any]]:
+    """The members of one kind, each with its first path."""
+    first: dict[int, tuple[str, Any]] = {}
+    taken: dict[str, Any] = {}
+    for path, member in members(holder):
+        if isinstance(member, kind):
+            if taken.setdefault(path, member) is not member:
+                raise ArgumentError(f"two members of the module have the path {path!r}")
+            first.setdefault(id(member), (path, member))
+    return list(first.values())
+
+
+def name_parameters(module: Module) -> None:
+    """So that graphs and exported files show the paths. A file's weights keep the file's names."""
+    for path, x in module.state_dict().items():
+        if not isinstance(x, Weight):
+            x.name = path
 
 
 class Sequential(Module):
@@ -82,12 +130,16 @@ class Sequential(Module):
         for layer in layers:
             if not callable(layer):
                 raise ArgumentError(f"Sequential takes layers as its arguments, not {layer!r}")
-        self.layers = list(layers)
+        self.layers = layers
 
     def forward(self, x: Any) -> Any:
         for layer in self.layers:
             x = layer(x)
         return x
+
+    def _children(self) -> Mapping[Any, Any]:
+        others = {name: x for name, x in vars(self).items() if name != "layers"}
+        return {**dict(enumerate(self.layers)), **others}
 
     def __getitem__(self, place: int | slice) -> Any:
         return Sequential(*self.layers[place]) if isinstance(place, slice) else self.layers[place]

@@ -66,7 +66,7 @@ from onnxgrad.ops.class_losses import (
     next_token_loss,
     nll,
 )
-from onnxgrad.ops.context import training
+from onnxgrad.ops.context import inference, training
 from onnxgrad.ops.control import Bundle, Call, Scan
 from onnxgrad.ops.convolution import Conv, conv
 from onnxgrad.ops.dropouts import (

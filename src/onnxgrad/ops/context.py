@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -45,8 +45,8 @@ class Mode:
     keys: KeyStream | None = None
     #: What BatchNormalization nodes do: "update", "frozen", or None for what the file says.
     batch_norm: str | None = None
-    #: The model whose running statistics are written back, and to which `batch_norm` applies.
-    trained: object = None
+    #: The models whose running statistics are written back, and to which `batch_norm` applies.
+    trained: tuple[object, ...] = ()
 
 
 @dataclass
@@ -76,6 +76,11 @@ trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 edits = [0]
 #: While a gradient is being taken, values that are read keep their history.
 differentiating: ContextVar[bool] = ContextVar("differentiating", default=False)
+
+#: The trace in which a module is being differentiated, and what its parameters read as there.
+watched: ContextVar[tuple[Trace | None, Mapping[Parameter, Value]] | None] = ContextVar(
+    "watched", default=None
+)
 
 
 @contextmanager
@@ -114,6 +119,11 @@ def training(seed: int | None = None) -> Iterator[None]:
     root = next_key() if seed is None else constant(seed_bits(seed))
     with setting(mode, replace(mode.get(), training=True)), drawing_from(root):
         yield
+
+
+def inference() -> AbstractContextManager[None]:
+    """Inside this block nothing drops and no statistics change, even within `training`."""
+    return setting(mode, replace(mode.get(), training=False))
 
 
 def drawing_from(root: Tensor) -> AbstractContextManager[None]:

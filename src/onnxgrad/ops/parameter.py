@@ -36,7 +36,9 @@ class Parameter(Tensor):
 
     @property
     def value(self) -> Value:
-        recording = context.trace.get()
+        recording, watched = context.trace.get(), context.watched.get()
+        if watched is not None and watched[0] is recording and self in watched[1]:
+            return watched[1][self]
         if recording is not None:
             if self not in recording.reads:
                 recording.reads[self] = Input(self.type, self.name)()

@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 from onnxgrad.dtypes import Array
 from onnxgrad.errors import ArgumentError, CheckpointError, FileError
-from onnxgrad.files import check_writable
+from onnxgrad.files import as_path, check_writable
 
 FORMAT, VERSION = "onnxgrad checkpoint", 1
 FILE_NAME = "checkpoint.safetensors"
@@ -99,12 +99,6 @@ def understood(path: Path) -> Iterator[None]:
         raise
     except (SafetensorError, LookupError, ValueError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{path} is damaged, or is no checkpoint: {error!r}") from error
-
-
-def as_path(name: str, path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"{name} is a path, not {path!r}")
-    return Path(path)
 
 
 def file_at(path: object) -> Path:

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from onnxgrad.dtypes import HELD, U8, Array
-from onnxgrad.model import Model
+from onnxgrad.nn import module
 from onnxgrad.onnx_io.network import every_node
 from onnxgrad.optim import Schedule
+from onnxgrad.train.trainee import Trainee
 
 _SHOWN = 4
 
@@ -30,24 +31,29 @@ def _digest_of_text(thing: object) -> str:
     return digest(np.frombuffer(repr(thing).encode(), U8))
 
 
-def model_identity(model: Model, saved: Collection[str]) -> dict[str, Any]:
+def model_identity(model: Trainee, saved: Collection[str]) -> dict[str, Any]:
     """What a checkpoint that holds the tensors `saved` relies on the model for."""
-    constants = model.network.constants
-    held = {constants[name] for name in saved if name in constants}
+    known = model.parameters | model.statistics
+    held = {id(known[name].storage) for name in saved if name in known}
+    arrays = {name: x.storage for name, x in known.items()}
+    for path, network in model.networks.items():
+        arrays |= {module.joined(path, name): x.array for name, x in network.constants.items()}
+    kinds = [node.op_type for network in model.networks.values() for node in network.nodes]
+    kinds += [type(x).__name__ for _, x in module.distinct(model.source, module.Module)]
     return {
-        "operators": dict(Counter(node.op_type for node in model.network.nodes)),
+        "operators": dict(Counter(kinds)),
         "fixed": {
-            name: digest(x.array)
-            for name, x in constants.items()
-            if x not in held
-            and not x.array.dtype.hasobject
-            and (x.array.size > 1 or name in model.parameters)
+            name: digest(x)
+            for name, x in arrays.items()
+            if id(x) not in held
+            and not x.dtype.hasobject
+            and (x.size > 1 or name in model.parameters)
         },
     }
 
 
 def model_differences(
-    model: Model, identity: Mapping[str, Any], saved: Collection[str]
+    model: Trainee, identity: Mapping[str, Any], saved: Collection[str]
 ) -> list[str]:
     present = model_identity(model, saved)
     found = [
@@ -60,11 +66,12 @@ def model_differences(
     return found
 
 
-def starting_point(model: Model, weights: Mapping[str, Array]) -> str:
+def starting_point(model: Trainee, weights: Mapping[str, Array]) -> str:
     """A digest of the graph's wiring and of the weights that training will change."""
     nodes = [
         (node.op_type, node.inputs, [x for x in node.attributes.values() if _is_plain(x)])
-        for node in every_node(model.network.nodes)
+        for network in model.networks.values()
+        for node in every_node(network.nodes)
     ]
     return _digest_of_text([nodes, sorted((name, digest(x)) for name, x in weights.items())])
 

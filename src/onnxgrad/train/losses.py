@@ -21,12 +21,12 @@ from onnxgrad.train.named import Named
 
 def _prediction(named: Named) -> Tensor:
     """The first output of floats. Some classifiers give their chosen label before their scores."""
-    outputs = [named.tensors[name] for name in named.model.outputs]
+    outputs = [named.tensors[name] for name in named.outputs]
     for y in outputs:
         if isinstance(y, Tensor) and y.dtype in FLOATS:
             return y
     raise InputError(
-        f"none of the model's outputs ({listed(named.model.outputs)}) is a tensor of floats; "
+        f"none of the model's outputs ({listed(named.outputs)}) is a tensor of floats; "
         "give a loss function that names the tensor to train"
     )
 

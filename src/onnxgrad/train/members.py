@@ -5,19 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable
 
-from onnxgrad.model import Model
-from onnxgrad.onnx_io.network import Statistic, Weight
+from onnxgrad.onnx_io.network import Weight
 from onnxgrad.ops import Parameter
+from onnxgrad.train.trainee import Trainee
 
 
 class Members:
-    def __init__(self, model: Model, trained: dict[str, Parameter], trains_others: bool) -> None:
+    def __init__(self, model: Trainee, trained: dict[str, Parameter], trains_others: bool) -> None:
         self.model, self.trained, self.trains_others = model, trained, trains_others
-        self.statistics: dict[str, Parameter] = {
-            name: x.contents
-            for name, x in model.network.constants.items()
-            if isinstance(x.contents, Statistic)
-        }
+        self.statistics = model.statistics
         #: Those that belong to no model. They are known once a trace has come upon them.
         self.others: dict[str, Parameter] = {}
         #: By name, what is to be done to each of those that a checkpoint holds, when it turns up.
@@ -35,10 +31,10 @@ class Members:
     def matchable(self) -> dict[str, Parameter]:
         """What globs are matched against."""
         own = self.model.parameters
-        return {alias: own[name] for name, alias in self.model.aliases.items()} | self.known
+        return {alias: own[name] for alias, name in self.model.aliases.items()} | self.known
 
     def meet(self, parameters: Iterable[Parameter]) -> None:
-        met = set(self.others.values())
+        met = set(self.known.values())
         for x in parameters:
             if not isinstance(x, Weight) and x not in met:
                 stem, known = x.name or "parameter", self.known

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from onnxgrad.errors import InputError
-from onnxgrad.model import Model
 from onnxgrad.names import near
-from onnxgrad.onnx_io import feeds
 from onnxgrad.ops import Tensor
+from onnxgrad.train.trainee import Trainee
 
 Batch: TypeAlias = Mapping[str, Tensor]
 
@@ -17,13 +16,9 @@ Batch: TypeAlias = Mapping[str, Tensor]
 class Named(Mapping[str, Tensor]):
     """What a loss function receives: the batch's entries and the model's named tensors."""
 
-    def __init__(self, model: Model, batch: Batch) -> None:
-        feeds.check_names(model.network, batch, allow_others=True)
-        self.model, self.batch = model, batch
-        self.others = {name: x for name, x in batch.items() if name not in model.network.inputs}
-        self.tensors = model.tensors(
-            {name: batch[name] for name in batch if name not in self.others}
-        )
+    def __init__(self, model: Trainee, batch: Batch) -> None:
+        self.batch = batch
+        self.tensors, self.outputs, self.others = model.apply(batch)
         self._all = self.tensors | self.others
 
     def __getitem__(self, name: str) -> Tensor:

@@ -10,12 +10,12 @@ from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS, widened
 from onnxgrad.errors import ArgumentError, InputError, ShapeError
 from onnxgrad.ir import located
-from onnxgrad.model import Model
 from onnxgrad.names import near
 from onnxgrad.ops import Tensor, context
 from onnxgrad.ops.losses import Ledger, Share, ledger
 from onnxgrad.train.losses import LOSSES
 from onnxgrad.train.named import Batch, Named
+from onnxgrad.train.trainee import Trainee
 from onnxgrad.transforms import tree
 
 
@@ -49,9 +49,9 @@ def _by_name(name: str, named: Named) -> Tensor:
 
 
 def make_objective(
-    model: Model,
+    model: Trainee,
     loss: str | Callable[[Batch], Any] | None,
-    objective: Callable[[Model, Batch], Any] | None,
+    objective: Callable[[Any, Batch], Any] | None,
 ) -> Objective:
     if objective is not None:
         if loss is not None:
@@ -60,7 +60,7 @@ def make_objective(
             raise ArgumentError(
                 f"objective is a function of the model and a batch, not {objective!r}"
             )
-        return partial(_measured, partial(objective, model))
+        return partial(_measured, partial(objective, model.source))
     if not callable(loss) and (not isinstance(loss, str) or loss not in LOSSES):
         raise ArgumentError(f"there is no loss {loss!r}; {near(loss, LOSSES)}, or give a function")
     function: Callable[[Named], Any] = loss if callable(loss) else partial(_by_name, loss)

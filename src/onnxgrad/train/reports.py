@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxgrad.errors import ArgumentError, Error, FileError
-from onnxgrad.files import check_writable, replacing
-from onnxgrad.train.checkpoint import as_path
+from onnxgrad.files import as_path, check_writable, replacing
 from onnxgrad.train.history import Event, History
 
 _REDRAW_SECONDS = 2

@@ -9,7 +9,6 @@ from onnxgrad.dtypes import Array
 from onnxgrad.errors import UnsupportedError
 from onnxgrad.ops import Tensor
 from onnxgrad.train.named import Batch
-from onnxgrad.train.stepper import conformed
 from onnxgrad.train.trainer import Trainer
 
 
@@ -36,4 +35,4 @@ def standalone_step(
             rate.assign(rate)  # That makes it an input, which a caller may feed.
         return {"loss": report[0], "gradient_norm": report[2]}
 
-    return step, conformed(stepper.model, batch)
+    return step, stepper.model.conformed(batch)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxgrad import ops
-from onnxgrad.dtypes import F64, U64
+from onnxgrad.dtypes import F64, FLOATS, U64
 from onnxgrad.errors import ArgumentError, NonFiniteError
 from onnxgrad.ir import located
 from onnxgrad.names import listed
@@ -52,7 +52,7 @@ class Step:
         Unless it `updates`, the gradient is only added up.
         """
         keys = context.KeyStream(ops.fold_in(self.key, self.batches))
-        mode = context.Mode(True, keys, self.batch_norm, self.members.model)
+        mode = context.Mode(True, keys, self.batch_norm, (*self.members.model.models.values(),))
         loss, targets, _ = self._forward(batch, mode)
         loss, dense = self._backward(loss)
         if self.accumulate > 1:
@@ -138,7 +138,14 @@ class Step:
             gradients = {x: _scaled(g, factor.astype(x.dtype)) for x, g in gradients.items()}
         changed = self.optimizer.apply(gradients, self.members.matchable)
         if self.average is not None:
-            self.average.add(dict.fromkeys([*gradients, *self.members.statistics.values()]))
+            self.average.add(
+                dict.fromkeys(
+                    [
+                        *gradients,
+                        *(x for x in self.members.statistics.values() if x.dtype in FLOATS),
+                    ]
+                )
+            )
         self.tables += [x.whole for x in changed if x.whole not in set(self.tables)]
         places = {table: place for place, table in enumerate(self.tables)}
         return (

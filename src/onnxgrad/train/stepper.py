@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from onnxgrad.data import Dataset, as_dataset
-from onnxgrad.dtypes import F32, F64, NUMBERS, Array
-from onnxgrad.errors import ArgumentError, InputError
-from onnxgrad.model import Model
+from onnxgrad.dtypes import NUMBERS, Array
+from onnxgrad.errors import InputError
 from onnxgrad.names import listed
-from onnxgrad.onnx_io import feeds
 from onnxgrad.ops import Parameter
 from onnxgrad.runtime import Function
 from onnxgrad.train.scaling import GradientOverflow
@@ -31,12 +29,12 @@ class Stepper:
         self.epochs = 0  #: That have been finished. It decides the order of the next.
         #: The checkpointed run that it was last part of, and its count of batches on leaving.
         self.left_run: tuple[str, int] | None = None
-        self._network, self._memory_limit = self.model.network, memory_limit
+        self._memory_limit = memory_limit
         self._compile = partial(
             Function,
             engine=self.model.engine,
-            dynamic=feeds.dynamic_axes(self.model.network),
-            conform=partial(conformed, self.model),
+            dynamic=self.model.dynamic,
+            conform=self.model.conformed,
         )
         self.measure = self._compile(step.measure)
         self._bind()
@@ -49,8 +47,7 @@ class Stepper:
         self._restorations = self.optimizer.restorations
 
     def check_current(self) -> None:
-        if self.model.network is not self._network:
-            raise ArgumentError("the model was edited after this trainer was made: make a new one")
+        self.model.check_unedited()
         if self.optimizer.restorations != self._restorations:
             self._bind()
 
@@ -87,7 +84,7 @@ class Stepper:
     def dataset(self, data: Any) -> Dataset:
         """Small arrays take the model's types once. For large ones, that would be a second copy."""
         if isinstance(data, Mapping):
-            if nested := [x for x, port in self.model.inputs.items() if port.around and x in data]:
+            if nested := [x for x in self.model.nested_inputs() if x in data]:
                 raise InputError(
                     f"{listed(nested)} is no array to cut in batches; give a list of batches, "
                     "or use Trainer.step"
@@ -97,7 +94,7 @@ class Stepper:
                 for name, x in data.items()
                 if isinstance(x, np.ndarray) and x.dtype in NUMBERS and x.nbytes < _SMALL
             }
-            data = {**data, **conformed(self.model, small)}
+            data = {**data, **self.model.conformed(small)}
         return as_dataset(data)
 
     def evaluate(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
@@ -131,12 +128,3 @@ class Stepper:
 def overwrite(contents: Mapping[Parameter, Any]) -> None:
     for parameter, array in contents.items():
         parameter.store(array)
-
-
-def conformed(model: Model, batch: Mapping[str, Any]) -> dict[str, Array]:
-    """Float64 targets become float32, unless the model's outputs are float64."""
-    wide = any(port.dtype == F64 for port in model.network.outputs.values())
-    return {
-        name: x if name in model.network.inputs or wide or x.dtype != F64 else x.astype(F32)
-        for name, x in model.conformed(batch).items()
-    }

@@ -9,18 +9,19 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from onnxgrad.errors import ArgumentError
+from onnxgrad.files import as_path
 from onnxgrad.ir import Graph
 from onnxgrad.model import Model
-from onnxgrad.names import as_names
-from onnxgrad.onnx_io.sharing import sharing_doubts
+from onnxgrad.nn import Module
 from onnxgrad.ops import Parameter, context
 from onnxgrad.optim import AdamW, Optimizer
 from onnxgrad.optim.averaging import Average
 from onnxgrad.plan import Plan
 from onnxgrad.ranges import check_count, check_range
+from onnxgrad.runtime import Engine
 from onnxgrad.runtime.profile import Profile
 from onnxgrad.train import identity, state
-from onnxgrad.train.checkpoint import Checkpoint, as_path, file_at, understood
+from onnxgrad.train.checkpoint import Checkpoint, file_at, understood
 from onnxgrad.train.fitting import Options, Run
 from onnxgrad.train.history import History
 from onnxgrad.train.members import Members
@@ -29,6 +30,7 @@ from onnxgrad.train.objectives import make_objective
 from onnxgrad.train.reports import Reports
 from onnxgrad.train.step import Step
 from onnxgrad.train.stepper import Stepper
+from onnxgrad.train.trainee import trainee_of
 
 Patterns = str | Iterable[str] | None
 Place = str | os.PathLike[str]
@@ -42,11 +44,14 @@ class Trainer:
     holds the batch's entries and the model's named tensors. `objective(model, batch)`, in its
     place, may call the model as it likes. `train` and `freeze` are globs over the parameters'
     names. `average` is the decay of a running average of the weights.
+
+    `engine` gives a module its threads and precision. By default it has those of a loaded model
+    that it holds, or else of the engine around this call.
     """
 
     def __init__(
         self,
-        model: Model,
+        model: Model | Module,
         loss: str | Callable[[Batch], Any] | None = None,
         optimizer: Optimizer | None = None,
         train: Patterns = None,
@@ -56,13 +61,13 @@ class Trainer:
         accumulate: int = 1,
         memory_limit: int | None = None,
         *,
-        objective: Callable[[Model, Batch], Any] | None = None,
+        objective: Callable[[Any, Batch], Any] | None = None,
         batch_norm: str | None = None,
         average: float | None = None,
         average_after: int = 0,
+        engine: Engine | None = None,
     ) -> None:
-        if not isinstance(model, Model):
-            raise ArgumentError(f"a trainer takes a model from og.load, not {type(model).__name__}")
+        trainee = trainee_of(model, engine)
         if not isinstance(optimizer, Optimizer | None):
             raise ArgumentError(
                 f"optimizer is one of og.optim's, such as AdamW(1e-3), not {optimizer!r}"
@@ -72,18 +77,16 @@ class Trainer:
         check_count("accumulate", accumulate)
         limit = None if memory_limit is None else int(check_range("memory_limit", memory_limit))
         self.model = model
-        chosen = model.trained_by_default if train is None else model.matching(train)
-        chosen -= model.matching([x for x in as_names(freeze or ()) if x not in model.frozen])
         #: The model's parameters that are trained.
-        self.parameters = {name: x for name, x in model.parameters.items() if name in chosen}
-        if doubts := [why for name, why in sharing_doubts(model.network).items() if name in chosen]:
+        self.parameters = trainee.chosen(train, freeze)
+        if doubts := [why for name, why in trainee.doubts().items() if name in self.parameters]:
             more = f" ({len(doubts) - 1} more: see onnxgrad inspect)" * (len(doubts) > 1)
             warnings.warn(doubts[0] + more, stacklevel=2)
         loss = "cross_entropy" if loss is None and objective is None else loss
         step = Step(
-            make_objective(model, loss, objective),
+            make_objective(trainee, loss, objective),
             optimizer or AdamW(),
-            Members(model, self.parameters, trains_others=train is None),
+            Members(trainee, self.parameters, trains_others=train is None),
             Parameter(context.seed_bits(seed), "seed"),
             None if clip_norm is None else check_range("clip_norm", clip_norm),
             batch_norm,
@@ -92,7 +95,7 @@ class Trainer:
         )
         self._stepper, self._loss = Stepper(step, limit), loss or objective
         self._settings = {
-            "precision": model.engine.precision,
+            "precision": trainee.engine.precision,
             "seed": seed,
             "clip_norm": clip_norm,
             "accumulate": accumulate,

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from onnxgrad import ops
 from onnxgrad.dtypes import FLOATS
 from onnxgrad.errors import ArgumentError, ShapeError
-from onnxgrad.ir import close, next_serial
-from onnxgrad.ops import Call, Constant, Tensor, context
+from onnxgrad.ir import Value, close, next_serial
+from onnxgrad.ops import Call, Constant, Parameter, Tensor, context
 from onnxgrad.transforms import tree
 from onnxgrad.transforms.autodiff import backward
 
@@ -21,7 +22,8 @@ def value_and_grad(
     """A function that gives `function`'s scalar result and its gradient.
 
     The gradient is for the arguments `argnums`, each a tensor or a nest of them, and has their
-    form. With `has_aux`, `function` returns (scalar, anything), and so does the value.
+    form. For a module or a model, it is a dictionary by parameter name.
+    With `has_aux`, `function` returns (scalar, anything), and so does the value.
     """
     places = list(argnums) if isinstance(argnums, Sequence) else [argnums]
 
@@ -32,12 +34,13 @@ def value_and_grad(
         if len({place % len(args) for place in places}) < len(places):
             raise ArgumentError(f"argnums is {argnums}, which names an argument twice")
         start = next_serial()
-        leaves, structure = tree.flatten([args[place] for place in places])
-        watched = [ops.watch(ops.as_tensor(leaf)) for leaf in leaves]
+        leaves, form = tree.flatten([args[place] for place in places])
+        sources, passed, own = _watching(leaves)
+        watched, structure = tree.flatten(tree.unflatten(form, sources))
         arguments = list(args)
-        for place, argument in zip(places, tree.unflatten(structure, watched), strict=True):
+        for place, argument in zip(places, tree.unflatten(form, passed), strict=True):
             arguments[place] = argument
-        with context.setting(context.differentiating, True):
+        with context.setting(context.differentiating, True), _reading_as(own):
             result = function(*arguments, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise ArgumentError("with has_aux, the function must return (scalar, anything)")
@@ -68,6 +71,31 @@ def grad(
         return (gradients, value[1]) if has_aux else gradients
 
     return gradient
+
+
+def _watching(leaves: list[Any]) -> tuple[list[Any], list[Any], dict[Parameter, Value]]:
+    """What each leaf's gradient is for, what the function gets, and the watched parameters.
+
+    A module is passed as itself, and its parameters are watched wherever they are read.
+    """
+    sources: list[Any] = []
+    own: dict[Parameter, Value] = {}
+    for leaf in leaves:
+        if isinstance(parameters := getattr(leaf, "parameters", None), Mapping):
+            own |= {
+                x: ops.watch(ops.as_tensor(x)).value for x in parameters.values() if x not in own
+            }
+            sources.append({name: Tensor(own[x]) for name, x in parameters.items()})
+        else:
+            sources.append(ops.watch(ops.as_tensor(leaf)))
+    passed = [x if isinstance(x, Tensor) else leaf for x, leaf in zip(sources, leaves, strict=True)]
+    return sources, passed, own
+
+
+def _reading_as(own: dict[Parameter, Value]) -> AbstractContextManager[None]:
+    recording, outer = context.trace.get(), context.watched.get()
+    inherited = outer[1] if outer is not None and outer[0] is recording else {}
+    return context.setting(context.watched, (recording, {**inherited, **own}))
 
 
 def _scalar(result: Any) -> Tensor:
