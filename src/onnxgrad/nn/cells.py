@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from onnxgrad import ops
 from onnxgrad.errors import ArgumentError, ShapeError
@@ -18,6 +18,13 @@ from onnxgrad.ops import Parameter, Tensor
 from onnxgrad.transforms.recurrence import gates, gru_step, lstm_step
 
 State = tuple[Tensor, Tensor]
+
+
+class Masks(NamedTuple):
+    """What a cell multiplies x and h by, at every step of a sequence. None drops nothing."""
+
+    input: Tensor | None
+    state: Tensor | None
 
 
 class _Gated(Module):
@@ -41,10 +48,12 @@ class _Gated(Module):
 
 
 class ChainCell(_Gated):
-    """`cell(x, state)` gives the next state. With none, it starts from zeros."""
+    """`cell(x, state, masks)` gives the next state. With no state, it starts from zeros."""
 
     gate_count: ClassVar[int]
     state_count: ClassVar[int] = 1
+    #: Whether the two shares are simply added, so that both biases can go in before a loop.
+    adds_shares: ClassVar[bool] = True
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
         super().__init__(input_size, hidden_size)
@@ -55,11 +64,28 @@ class ChainCell(_Gated):
 
     def project(self, x: Any) -> Tensor:
         """The input's share of the gates, which a layer computes for all steps at once."""
-        return ops.linear(operand(x, self.weight_ih), self.weight_ih, self.bias_ih)
+        bias: Tensor | None = self.bias_ih
+        if bias is not None and self.adds_shares:
+            bias = bias + self.bias_hh
+        return ops.linear(operand(x, self.weight_ih), self.weight_ih, bias)
 
-    def recall(self, h: Tensor) -> Tensor:
-        """The state's share of the gates."""
-        return ops.linear(h, self.weight_hh, self.bias_hh)
+    def step(self, state: list[Tensor], projected: Tensor, mask: Tensor | None) -> list[Tensor]:
+        h = state[0] if mask is None else state[0] * mask
+        recalled = ops.linear(h, self.weight_hh, None if self.adds_shares else self.bias_hh)
+        return self.advance(state, projected, recalled)
+
+    def masks(
+        self, batch: Any = (), *, input_dropout: float = 0.0, recurrent_dropout: float = 0.0
+    ) -> Masks:
+        """Variational dropout for one sequence, or for each of a `batch` of them."""
+
+        def mask(size: int, ratio: float) -> Any:
+            ones = ops.ones((*ops.as_shape(batch), size), self.weight_hh.dtype)
+            return ops.dropout(ones, ratio) if ratio else None
+
+        return Masks(
+            mask(self.input_size, input_dropout), mask(self.hidden_size, recurrent_dropout)
+        )
 
     def advance(self, state: list[Tensor], projected: Tensor, recalled: Tensor) -> list[Tensor]:
         raise NotImplementedError
@@ -70,10 +96,11 @@ class ChainCell(_Gated):
             return [ops.zeros((*batch, self.hidden_size), like.dtype)] * self.state_count
         return self._parts(state, self.state_count, like)
 
-    def forward(self, x: Any, state: Any = None) -> Any:
-        projected = self.project(x)
+    def forward(self, x: Any, state: Any = None, masks: Masks | None = None) -> Any:
+        x, (on_input, on_state) = operand(x, self.weight_ih), masks or (None, None)
+        projected = self.project(x if on_input is None else x * on_input)
         parts = self.initial(state, projected.shape[:-1], projected)
-        new = self.advance(parts, projected, self.recall(parts[0]))
+        new = self.step(parts, projected, on_state)
         return new[0] if self.state_count == 1 else tuple(new)
 
 
@@ -97,7 +124,7 @@ class RNNCell(ChainCell):
 class GRUCell(ChainCell):
     """Its state is h. The gates' order is reset, update, candidate."""
 
-    gate_count = 3
+    gate_count, adds_shares = 3, False
 
     def advance(self, state: list[Tensor], projected: Tensor, recalled: Tensor) -> list[Tensor]:
         x_reset, x_update, x_candidate = gates(projected, 3)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from onnxgrad import ops
+from onnxgrad.dtypes import F32, F64, FLOATS
+from onnxgrad.errors import DTypeError
 from onnxgrad.nn import init
 from onnxgrad.nn.module import Module
 from onnxgrad.ops import Parameter, Tensor
@@ -16,11 +18,15 @@ def check_counts(**counts: Any) -> None:
         check_count(name, count)
 
 
-def operand(x: Any, weight: Tensor) -> Tensor:
+def operand(x: Any, weight: Tensor | None = None) -> Tensor:
     """`x` as a layer's input. A float64 array takes the weight's type, as when fed to a model."""
     tensor = ops.as_tensor(x)
-    narrows = not isinstance(x, Tensor) and tensor.dtype == float
-    return ops.tensor(x, weight.dtype) if narrows else tensor
+    if tensor.dtype not in FLOATS:
+        raise DTypeError(
+            f"a layer takes floats, not {tensor.type}: convert it, and scale it if it is an image"
+        )
+    narrows = not isinstance(x, Tensor) and tensor.dtype == F64
+    return ops.tensor(x, F32 if weight is None else weight.dtype) if narrows else tensor
 
 
 class Linear(Module):
@@ -43,4 +49,5 @@ class Embedding(Module):
         self.weight = Parameter(init.normal((num_embeddings, embedding_dim)))
 
     def forward(self, ids: Any) -> Tensor:
-        return ops.take(self.weight, ids, 0)
+        """A negative id is far likelier to be a mistake than to count from the end."""
+        return ops.take(self.weight, ids, 0, from_end=False)

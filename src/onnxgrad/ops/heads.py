@@ -66,6 +66,7 @@ def attend(
     *masks: Tensor,
     scale: float | None = None,
     softcap: float = 0,
+    dropout: float = 0,
     sink: Tensor | None = None,
     precision: DType | None = None,
     edit_logits: Edit | None = None,
@@ -116,6 +117,7 @@ def attend(
         column = grouped(ops.broadcast_to(sink.reshape(sink.size, 1, 1), (*shape[:3], 1)))
         weights = ops.slice_axis(ops.softmax(ops.concatenate([logits, column], 4)), 4, 0, keys)
     weights = edited(edit_weights, weights).astype(wide)
+    weights = ops.dropout(weights, dropout) if dropout else weights
     y = ops.contract(weights, "bgrqk", v.astype(wide), "bgke", "bgrqe")
     return Attended(*[ungrouped(x).astype(q.dtype) for x in (y, scores, capped, logits, weights)])
 

@@ -99,7 +99,7 @@ def subject_of(x: Tensor) -> str:
     return f"in {value.op.name!r}, " if isinstance(value.op, Input) and value.op.name else ""
 
 
-def checked_indices(indices: Any, extent: Extent) -> Tensor:
+def checked_indices(indices: Any, extent: Extent, from_end: bool = True) -> Tensor:
     """As int64 and not negative. One that is out of range stops the call."""
     indices = as_tensor(indices)
     if indices.dtype not in INTEGERS:
@@ -107,17 +107,17 @@ def checked_indices(indices: Any, extent: Extent) -> Tensor:
     if extent == 0 and indices.size != 0:
         raise RangeError("an axis of 0 elements cannot be indexed")
     wide = indices.astype(I64)
-    ok = (wide >= (-extent if indices.dtype.kind == "i" else 0)) & (wide < extent)
+    ok = (wide >= (-extent if from_end and indices.dtype.kind == "i" else 0)) & (wide < extent)
     complaint = "the index {value} is out of range for an axis of {bound} elements"
     wide = ops.require(wide, ok, complaint, extent, subject_of(indices))
     return ops.where(wide < 0, wide + extent, wide)
 
 
-def take(x: Any, indices: Any, axis: int = 0) -> Tensor:
-    """NumPy's take along one axis: an embedding look-up, for one."""
+def take(x: Any, indices: Any, axis: int = 0, *, from_end: bool = True) -> Tensor:
+    """NumPy's take along one axis: an embedding look-up, for one. Negatives count `from_end`."""
     x = as_tensor(x)
     axis = canonical_axis(axis, x.ndim)
-    indices = checked_indices(indices, x.shape[axis])
+    indices = checked_indices(indices, x.shape[axis], from_end)
     line = indices.reshape(replaced((1,) * x.ndim, axis, indices.size))
     gathered = Gather(axis).apply(x, broadcast_to(line, replaced(x.shape, axis, indices.size)))
     return gathered.reshape(replaced(x.shape, axis, *indices.shape))

@@ -6,12 +6,12 @@ from typing import Any
 
 from onnxgrad import ops
 from onnxgrad.dtypes import widened
-from onnxgrad.errors import ArgumentError, ShapeError, UnsupportedError
+from onnxgrad.errors import ArgumentError, UnsupportedError
 from onnxgrad.onnx_io.definitions.operands import number
 from onnxgrad.onnx_io.definitions.reductions import root
 from onnxgrad.onnx_io.network import Statistic
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
-from onnxgrad.ops import Tensor, canonical_axis, context
+from onnxgrad.ops import Tensor, canonical_axis, channels, context
 
 onnx_op("MatMul")(ops.matmul)
 
@@ -110,13 +110,9 @@ def rms_normalization(
     return ops.rms_norm(x, scale, _trailing(x, axis), epsilon)
 
 
-def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
-    return vector.reshape(x.shape[1:2] + (1,) * (x.ndim - 2))
-
-
 @onnx_op("InstanceNormalization")
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    return ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), range(2, x.ndim), epsilon)
+    return channels.instance_norm(x, scale, bias, epsilon)
 
 
 @onnx_op("GroupNormalization", 18)
@@ -124,11 +120,7 @@ def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, epsilon: float, num_groups: int, stash_type: int = 1
 ) -> Tensor:
     """The scale and the bias have an element for each channel; before opset 21, for each group."""
-    if num_groups < 1 or x.shape[1] % num_groups:
-        raise ShapeError(f"the channels of {x.type} do not split into {num_groups} groups")
-    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, math.prod(x.shape[2:]))
-    scale, bias = (vector.reshape(num_groups, -1, 1) for vector in (scale, bias))
-    return ops.layer_norm(groups, scale, bias, (2, 3), epsilon).reshape(x.shape)
+    return channels.group_norm(x, scale, bias, epsilon, num_groups)
 
 
 @onnx_op("BatchNormalization", 7, fixed=[3, 4])
@@ -148,17 +140,14 @@ def batch_normalization(
     in_file = outputs > 1 if training_mode is None else training_mode
     trains = mode.batch_norm == "update" if mode.batch_norm else in_file
     if mode.training is False or not trains:
-        factor = scale / ops.sqrt(variance + epsilon)
-        y = (x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)
+        y = channels.frozen_batch_norm(x, scale, bias, mean, variance, epsilon)
         return y, mean, variance, mean, variance
     if mode.trained and (recording := context.trace.get()) and recording.outer:
         raise UnsupportedError(
             "its statistics cannot be updated inside a loop, or in a file that was exported for "
             'one example; train with batch_norm="frozen"'
         )
-    axes = [0, *range(2, x.ndim)]
-    y = ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), axes, epsilon)
-    seen = [moment.reshape(mean.shape) for moment in ops.moments(x, axes)]
+    y, *seen = channels.batch_norm(x, scale, bias, epsilon)
     running = [
         old * momentum + new * (1 - momentum)
         for old, new in zip((mean, variance), seen, strict=True)
