@@ -2,6 +2,7 @@ import hashlib
 import json
 import os
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -148,7 +149,8 @@ def test_files_that_are_no_checkpoints(tmp_path):
     for contents, message in [
         (b"", "damaged"),
         (whole[:-1], "damaged"),
-        (whole.replace(b"epochs", b"epocks"), "damaged.*epochs"),
+        (whole.replace(b"epochs", b"epocks"), "damaged: the checksum fails for 'trainer'"),
+        (whole[:-1] + bytes([whole[-1] ^ 1]), "damaged: the checksum fails for 'weights/"),
         (whole.replace(b'"version":"1"', b'"version":"2"'), "version '2'.*upgrade"),
     ]:
         path.write_bytes(contents)
@@ -157,6 +159,17 @@ def test_files_that_are_no_checkpoints(tmp_path):
     save_file({"w": normal(2)}, path)
     with pytest.raises(og.CheckpointError, match="no checkpoint of onnxgrad's"):
         trainer.load_checkpoint(path)
+
+
+def test_other_programs_files_in_the_folder_are_left_alone(tmp_path):
+    trainer, path = og.Trainer(og.load(mlp())), tmp_path / "checkpoint.safetensors"
+    save_file({"w": normal(2)}, path)
+    (tmp_path / ".lock").write_text("theirs")
+    with pytest.raises(og.CheckpointError, match="another program's"):
+        trainer.fit(mlp_batch(), checkpoint_dir=tmp_path, restart=True)
+    with pytest.raises(og.CheckpointError, match="another program's"):
+        trainer.save_checkpoint(tmp_path)
+    assert list(load_file(path)) == ["w"] and (tmp_path / ".lock").read_text() == "theirs"
 
 
 def test_version_1_as_the_manual_defines_it(tmp_path):
@@ -181,8 +194,11 @@ def test_version_1_as_the_manual_defines_it(tmp_path):
         f"{group}/layer/w": {"dtype": "F32", "shape": [8, 3], "data_offsets": [96 * n, 96 * n + 96]}
         for n, group in enumerate(tensors)
     }
+    parts = {f"{group}/layer/w": x.astype("<f4").tobytes() for group, x in tensors.items()}
+    body = b"".join(parts.values())
+    parts |= {name: metadata[name].encode() for name in ("model", "trainer")}
+    metadata["checksums"] = json.dumps({name: zlib.crc32(x) for name, x in parts.items()})
     text = json.dumps({"__metadata__": metadata, **header}).encode()
-    body = b"".join(x.astype("<f4").tobytes() for x in tensors.values())
     (tmp_path / "v1").write_bytes(struct.pack("<Q", len(text)) + text + body)
 
     proto = onnx_model("g (float[n, 8] x) => (float[n, 3] y) { y = Gemm(x, w, b) }", w=0 * w, b=b)

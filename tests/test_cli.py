@@ -281,3 +281,8 @@ def test_no_command_writes_over_the_models_external_data(command):
     for line in ("run x.onnx test.npz -o", "train x.onnx test.npz -o", "profile x.onnx --trace"):
         status, output = command(f"{line} weights")
         assert status == 1 and "would overwrite" in output
+
+
+def test_run_writes_no_npz_under_another_formats_name(command):
+    status, output = command("run model.onnx test.npz -o out.parquet")
+    assert status == 1 and "an .npz or a .csv" in output and not Path("out.parquet").exists()

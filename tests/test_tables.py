@@ -329,3 +329,11 @@ def test_labels_that_look_like_dates_stay_as_they_are(read):
     days = ["2024-01-01", "2024-01-02", "2024-01-03T10:00"]
     lines = "".join(json.dumps({"x": [1, 2, 3], "y": day}) + "\n" for day in days)
     assert read(lines, name="t.jsonl").classes == read(labelled(*days)).classes == days
+
+
+@pytest.mark.parametrize("count", [1, 4, 7])
+def test_a_file_of_a_fixed_batch_predicts_for_any_number_of_rows(read, count):
+    graph = "g (float[4, 3] x) => (float[4, 3] y) { y = MatMul(x, w) }"
+    model = og.load(onnx_model(graph, w=np.eye(3, dtype="f4")))
+    data = read("a,b,c\n" + "".join(f"{n},0,0\n" for n in range(count)), model, labelled=False)
+    assert og.data.predict(model, data)["y"][:, 0].tolist() == list(range(count))

@@ -28,9 +28,13 @@ def predict(
     after_batch: Callable[[], None] = lambda: None,
 ) -> dict[str, Array]:
     """The outputs, with a row for each example. One for each token is 0 past a text's end."""
-    if examples.lengths is None and examples.batch_count(batch_size) == 1:
-        return model.run(padding.inputs_of(model, examples.take(examples.rows)), outputs)
     order = np.arange(len(examples))
+    if examples.lengths is None and (fixed := _fixed_batch(model)):
+        # The first examples come again, to fill the last batch.
+        batch_size, order = fixed, np.resize(order, len(order) + -len(order) % fixed)
+    is_whole = examples.lengths is None and len(order) == len(examples)
+    if is_whole and examples.batch_count(batch_size) == 1:
+        return model.run(padding.inputs_of(model, examples.take(examples.rows)), outputs)
     lengths = None if examples.lengths is None else examples.lengths[examples.rows]
     if lengths is not None:
         order = np.argsort(-lengths, kind="stable")
@@ -55,7 +59,7 @@ def predict(
             spools.setdefault(name, Spool()).append(y)
         done += count
         after_batch()
-    found = {name: spool.joined() for name, spool in spools.items()}
+    found = {name: spool.joined()[: len(examples)] for name, spool in spools.items()}
     return found if lengths is None else {x: _rows(y, order.argsort()) for x, y in found.items()}
 
 
@@ -100,12 +104,16 @@ def prediction(model: Model) -> str:
     return next(floats, next(iter(model.outputs)))
 
 
+def _fixed_batch(model: Model) -> int | None:
+    """A file for one example takes any number, but one for several takes just that many."""
+    declared = (port.shape[0] for port in model.inputs.values() if port.shape)
+    return next((n for n in declared if isinstance(n, int) and n > 1), None)
+
+
 def first_output(model: Model, examples: Examples) -> tuple[Any, int]:
     """Traced, not computed, for a small batch; and the size of that batch."""
-    declared = (port.shape[0] for port in model.inputs.values() if port.shape)
-    size = next((n for n in declared if isinstance(n, int) and n > 1), 2)
-    batch = examples.take(
-        np.full(size, 0 if examples.lengths is None else examples.lengths.argmax())
-    )
+    size = _fixed_batch(model) or 2
+    longest = 0 if examples.lengths is None else examples.lengths.argmax()
+    batch = examples.take(np.full(size, longest))
     first = prediction(model)
     return model(padding.inputs_of(model, batch), [first])[first], size

@@ -5,19 +5,22 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from onnxgrad.dtypes import Array
 from onnxgrad.errors import ArgumentError, CheckpointError, FileError
 from onnxgrad.files import as_path, check_writable
+from onnxgrad.names import listed
 
 FORMAT, VERSION = "onnxgrad checkpoint", 1
 FILE_NAME = "checkpoint.safetensors"
@@ -34,7 +37,7 @@ class Checkpoint:
 
     def write(self, path: Path) -> None:
         """Whenever the process dies, `path` is the old checkpoint or the new one."""
-        check_writable(path)
+        check_replaceable(path)
         metadata = {"format": FORMAT, "version": str(VERSION)}
         metadata |= {x: json.dumps(getattr(self, x)) for x in _SECTIONS if getattr(self, x)}
         tensors = {
@@ -42,6 +45,7 @@ class Checkpoint:
             for group, arrays in self.tensors.items()
             for name, array in arrays.items()
         }
+        metadata["checksums"] = json.dumps(_checksums(tensors, metadata))
         # One folder of a known name, so that what a killed process left is found and cleared.
         scratch = path.with_name(f".{path.name}.partial")
         partial = scratch / FILE_NAME
@@ -71,13 +75,37 @@ class Checkpoint:
             with understood(path), safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}
                 _check_version(path, metadata)
-                for key in file.keys():  # noqa: SIM118 (it is no mapping)
+                arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+                _check_sums(path, json.loads(metadata["checksums"]), _checksums(arrays, metadata))
+                for key, array in arrays.items():
                     group, _, name = key.partition("/")
-                    tensors[group][name] = file.get_tensor(key)
+                    tensors[group][name] = array
                 model, trainer = json.loads(metadata["model"]), json.loads(metadata["trainer"])
                 return Checkpoint(tensors, model, trainer, json.loads(metadata.get("run", "null")))
         except OSError as error:
             raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _checksums(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> dict[str, int]:
+    found = {name: zlib.crc32(metadata[name].encode()) for name in _SECTIONS if name in metadata}
+    return found | {key: zlib.crc32(np.ascontiguousarray(x).data) for key, x in tensors.items()}
+
+
+def _check_sums(path: Path, written: dict[str, int], found: dict[str, int]) -> None:
+    if wrong := [key for key in written | found if written.get(key) != found.get(key)]:
+        raise CheckpointError(f"{path} is damaged: the checksum fails for {listed(wrong)}")
+
+
+def check_replaceable(path: Path) -> None:
+    """Other programs give their weights this name too. A file that is damaged may go."""
+    check_writable(path)
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+    except (OSError, SafetensorError):
+        return
+    if metadata.get("format") != FORMAT:
+        raise CheckpointError(f"{path} is another program's file; keep checkpoints elsewhere")
 
 
 def _check_version(path: Path, metadata: dict[str, str]) -> None:

@@ -13,10 +13,9 @@ import numpy as np
 
 from onnxgrad.dtypes import Array
 from onnxgrad.errors import CheckpointError
-from onnxgrad.files import check_writable
 from onnxgrad.names import listed
 from onnxgrad.train import identity, state
-from onnxgrad.train.checkpoint import FILE_NAME, Checkpoint, understood
+from onnxgrad.train.checkpoint import FILE_NAME, Checkpoint, check_replaceable, understood
 from onnxgrad.train.history import Event
 from onnxgrad.train.reports import writing
 from onnxgrad.train.stepper import Stepper
@@ -47,7 +46,7 @@ def claimed(folder: Path) -> Iterator[None]:
     """The system drops the lock when its holder dies, so none is ever stale."""
     from filelock import FileLock, Timeout  # Slow to import, and most programs need no lock.
 
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / f".{FILE_NAME}.lock", timeout=0)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -72,7 +71,7 @@ class Checkpoints:
         data: Mapping[str, Mapping[str, str]],
     ) -> None:
         self.path = folder / FILE_NAME
-        check_writable(self.path)
+        check_replaceable(self.path)
         self._stepper, self._every = stepper, every
         self._settings, self._data = identity.described(settings), data
         self._start = identity.starting_point(stepper.model, self._weights())
