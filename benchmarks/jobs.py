@@ -39,6 +39,14 @@ class Timed:
         return (time.process_time() - start) / 0.5
 
 
+def loss_fault(losses, expected, tolerance=1e-4):
+    expected = np.array(expected)
+    # Adam's first steps take each gradient's sign, which magnifies rounding near zero.
+    allowed = tolerance * expected[0] + 0.05 * abs(expected - expected[0])
+    if not (abs(losses - expected) <= allowed).all():
+        return f"its losses are {np.round(losses, 5)}, and PyTorch's {expected.round(5)}"
+
+
 class Training(Timed):
     task = "training"
 
@@ -52,11 +60,9 @@ class Training(Timed):
         return self._step(self._batch)
 
     def check(self):
-        losses, expected = [self.work() for _ in range(CHECKED_STEPS)], np.array(self._expected)
-        # Adam's first steps take each gradient's sign, which magnifies rounding near zero.
-        allowed = self._tolerance * expected[0] + 0.05 * abs(expected - expected[0])
-        if not (abs(losses - expected) <= allowed).all():
-            return f"its losses are {np.round(losses, 5)}, and PyTorch's {expected.round(5)}"
+        losses = [self.work() for _ in range(CHECKED_STEPS)]
+        if reason := loss_fault(losses, self._expected, self._tolerance):
+            return reason
         if self._workload.dropout:
             del self._step
             self._step = self._make(self._workload)

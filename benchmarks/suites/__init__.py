@@ -1,6 +1,6 @@
 """Each suite takes a `Run`, and adds the rows of its table."""
 
-from benchmarks.suites import accuracy, costs, machine, operators, speed
+from benchmarks.suites import accuracy, costs, machine, operators, ranks, speed
 
 SUITES = {
     suite.__name__: suite
@@ -13,6 +13,8 @@ SUITES = {
         speed.avx2,
         speed.chain,
         machine.threads,
+        ranks.ranks,
+        ranks.hosts,
         costs.start,
         costs.lengths,
         costs.memory,

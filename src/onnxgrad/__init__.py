@@ -1,6 +1,6 @@
 """Differentiate, train and run ONNX models, compiled to native code from pure Python."""
 
-from onnxgrad import data, nn, optim
+from onnxgrad import data, distributed, nn, optim
 from onnxgrad.errors import (
     ArgumentError,
     CheckpointError,
@@ -53,6 +53,7 @@ from onnxgrad.ops import (
     inference,
     isfinite,
     isnan,
+    join_ranks,
     kl_divergence,
     l1,
     layer_norm,
@@ -92,6 +93,7 @@ from onnxgrad.ops import (
     stack,
     stop_gradient,
     subtract,
+    sum_over_ranks,
     swapaxes,
     take,
     take_along_axis,
@@ -150,6 +152,7 @@ __all__ = [
     "cross_entropy",
     "ctc_loss",
     "data",
+    "distributed",
     "divide",
     "dropout",
     "dropout_batch",
@@ -168,6 +171,7 @@ __all__ = [
     "isfinite",
     "isnan",
     "jit",
+    "join_ranks",
     "kl_divergence",
     "l1",
     "layer_norm",
@@ -216,6 +220,7 @@ __all__ = [
     "stop_gradient",
     "subtract",
     "sum",
+    "sum_over_ranks",
     "swapaxes",
     "take",
     "take_along_axis",

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxgrad import ops
+from onnxgrad.distributed import speaks, write_once
 from onnxgrad.errors import ArgumentError
 from onnxgrad.files import check_writable
 from onnxgrad.model import Model
@@ -37,20 +39,23 @@ def export(
 
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"a function is exported to a path, not to {path!r}")
-    check_writable(Path(path))
+    if speaks():
+        check_writable(Path(path))
     function, examples, metadata = _as_function(fn_or_module, feeds.as_mapping(inputs))
     arrays = {name: ops.tensor(x) if _is_numbers(x) else x for name, x in examples.items()}
     leaves, structure = tree.flatten(arrays)
     names = leaf_names(structure, "input")
     if len(set(names)) < len(names):
         raise ArgumentError(f"the inputs' names are not distinct: {listed(names)}")
-    export_function(
+    write = partial(
+        export_function,
         lambda *tensors: function(tree.unflatten(structure, tensors)),
         {name: ops.as_tensor(x).type for name, x in zip(names, leaves, strict=True)},
         dynamic_axes,
         Path(path),
         metadata,
     )
+    write_once(path, write)
 
 
 def _is_numbers(example: Any) -> bool:

@@ -10,6 +10,7 @@ from types import MappingProxyType
 import numpy as np
 
 from onnxgrad import onnx_io
+from onnxgrad.distributed import write_once
 from onnxgrad.errors import ArgumentError
 from onnxgrad.names import as_names, listed, matching
 from onnxgrad.onnx_io import Network, Port, filling, sharing
@@ -102,7 +103,7 @@ class ModelFile:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"a model is saved to a path, not to {path!r}")
         with self.engine.lock:
-            onnx_io.write_network(self.network, Path(path), keep_dropout)
+            write_once(path, lambda: onnx_io.write_network(self.network, Path(path), keep_dropout))
 
     def add_head(
         self,

@@ -8,6 +8,7 @@ import typer
 
 from onnxgrad.cli import check, demo, inspect, profile, run, train
 from onnxgrad.cli.common import note
+from onnxgrad.distributed import speaks
 from onnxgrad.errors import Error
 
 app = typer.Typer(
@@ -27,5 +28,6 @@ def main() -> None:
     try:
         app(prog_name="onnxgrad")
     except Error as error:
-        note(f"error: {error}")
+        if speaks(error):
+            print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

@@ -9,6 +9,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from onnxgrad.distributed import speaks
 from onnxgrad.dtypes import F32, FLOATS, Array
 from onnxgrad.errors import ArgumentError, UnsupportedError
 from onnxgrad.files import check_writable
@@ -38,7 +39,8 @@ Loss = Annotated[
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr)
+    if speaks():
+        print(message, file=sys.stderr)
 
 
 def check_output(output: Path, *kept: Path | None) -> None:

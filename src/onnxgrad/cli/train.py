@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxgrad import optim
+from onnxgrad import distributed, optim
 from onnxgrad.cli import common, loading
 from onnxgrad.cli.rates import suited_rates
 from onnxgrad.data import Prepared, read
@@ -28,6 +28,7 @@ _EDITS, _UPDATES, _WATCHING = "What is trained", "Optimizer", "Validation and ch
 
 
 @loading.with_data_flags
+@distributed.together()
 def train(
     model_path: common.ModelPath,
     data: common.DataPath,
@@ -75,6 +76,9 @@ def train(
     memory_limit: Annotated[
         int | None, typer.Option(metavar="BYTES", help="For activations.")
     ] = None,
+    shard_optimizer: Annotated[
+        bool | None, typer.Option(help="Under mpiexec: divide its state. By default, on one host.")
+    ] = None,
     device: common.Device = "cpu",
     precision: common.Precision = "float32",
     threads: common.Threads = None,
@@ -93,9 +97,10 @@ def train(
     held_out = _held_out(validation)
     model = load(model_path, device, precision, threads, debug=debug)
     inputs = [data, held_out if isinstance(held_out, Path) else None, *model.network.paths[1:]]
-    common.check_output(output, *inputs)
-    for report in filter(None, (log, curve)):
-        common.check_output(report, model_path, *inputs)
+    if leads := distributed.rank() == 0:
+        common.check_output(output, *inputs)
+        for report in filter(None, (log, curve)):
+            common.check_output(report, model_path, *inputs)
     if len({x.resolve() for x in (output, log, curve) if x}) < 1 + bool(log) + bool(curve):
         raise ArgumentError("--output, --log and --curve each need a file of their own")
 
@@ -123,6 +128,7 @@ def train(
         memory_limit,
         batch_norm=batch_norm,
         average=average,
+        shard_optimizer=shard_optimizer,
     )
     _announce(trainer, examples)
     rates = [f"{rate:g}" + f" (for {suited.reason}; --lr sets it)" * (lr is None)]
@@ -156,13 +162,14 @@ def train(
             progress=True,
         )
         model.save(output)
-        if checkpoint_dir is None:
+        if checkpoint_dir is None and leads:
             (folder / FILE_NAME).unlink(missing_ok=True)
     finally:
-        if checkpoint_dir is None:
+        if checkpoint_dir is None and leads:
             with suppress(OSError):  # It stays if there is something to resume from.
                 folder.rmdir()
-    print(f"wrote {output}")
+    if leads:
+        print(f"wrote {output}")
 
 
 def _check_choice(kind: str, name: str | None, known: dict[str, Any]) -> None:

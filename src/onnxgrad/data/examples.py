@@ -102,13 +102,22 @@ class Examples(Dataset):
         check_count("batch_size", size)
         return -(-len(self) // size) if self.pads else len(self._dealt(size, None)[1])
 
-    def batches(self, size: int, seed: Seed | None = None, start: int = 0) -> Iterator[Counted]:
-        """Shuffled sequences are batched with others of about their length."""
+    def batches(
+        self,
+        size: int,
+        seed: Seed | None = None,
+        start: int = 0,
+        part: Callable[[int], slice] = slice,
+    ) -> Iterator[Counted]:
+        """Shuffled sequences are batched with others of about their length.
+
+        Of a batch of n examples only `part(n)` is read, padded as the whole would be.
+        """
         check_count("batch_size", size)
         order, spans = self._dealt(size, None if seed is None else generator(seed))
         width = self._widths(len(spans))
         chosen = (order[a:b] for a, b in spans[start:])
-        made = ((self.take(rows, width(rows)), len(rows)) for rows in chosen)
+        made = ((self.take(rows, width(rows), part(len(rows))), len(rows)) for rows in chosen)
         slow = any(isinstance(x, Column) and x.slow for x in self.columns.values())
         return prefetched(made) if slow else made
 
@@ -140,10 +149,12 @@ class Examples(Dataset):
         grid = math.ceil(max(1.5 * own.mean() / math.sqrt(batches), longest / _MOST_WIDTHS))
         return lambda rows: min(-(-int(lengths[rows].max()) // grid) * grid, longest)
 
-    def take(self, rows: Array, width: int | None = None) -> dict[str, Array]:
+    def take(
+        self, rows: Array, width: int | None = None, part: slice = slice(None)
+    ) -> dict[str, Array]:
         """The batch of these rows of the columns. Its sequences are padded to `width`, if given."""
         widened = {name: replace(x, width=width) for name, x in self._alike.items()}
-        return {name: _take(x, rows) for name, x in (self.columns | widened).items()}
+        return {name: _take(x, rows, part) for name, x in (self.columns | widened).items()}
 
     def width_of(self, batch: Mapping[str, Array]) -> int:
         return int(batch[next(iter(self._alike))].shape[1])
@@ -184,7 +195,10 @@ def _as_column(name: str, data: Any) -> Array | Column:
     return array
 
 
-def _take(column: Array | Column, rows: Array) -> Array:
+def _take(column: Array | Column, rows: Array, part: slice) -> Array:
+    if isinstance(column, Ragged) and not column.width:
+        return column.take(rows)[part]  # Its width is the longest of all.
+    rows = rows[part]
     if isinstance(column, Column):
         return column.take(rows)
     if not column.ndim:

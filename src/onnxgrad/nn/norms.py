@@ -12,6 +12,7 @@ from onnxgrad.nn import init
 from onnxgrad.nn.dense import check_counts, operand
 from onnxgrad.nn.module import Buffer, Module
 from onnxgrad.ops import Parameter, Tensor, channels, context
+from onnxgrad.ops.collectives import count_over_ranks
 from onnxgrad.ranges import check_range
 
 
@@ -115,7 +116,7 @@ class BatchNorm(_Norm):
         mode, running = context.mode.get(), (self.running_mean, self.running_var)
         if not mode.training or mode.batch_norm == "frozen":
             return channels.frozen_batch_norm(x, scale, bias, *running, self.eps)
-        count = x.size // x.shape[1]
+        count = count_over_ranks(x.size // x.shape[1])
         if count < 2:
             raise ShapeError(
                 f"in training, BatchNorm needs more than {hint(count)} value a channel, "

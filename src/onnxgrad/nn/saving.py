@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from onnxgrad.distributed import write_once
 from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.errors import ArgumentError, CheckpointError, FileError
 from onnxgrad.files import as_path, replacing
@@ -28,8 +29,12 @@ def write(arrays: dict[str, Array], place: object) -> None:
     path = as_path("the place for a module's weights", place)
     if path.suffix == ".onnx":
         raise ArgumentError("`save` writes a module's weights alone; og.export writes ONNX")
-    with replacing(path) as file:
-        file.write(save(arrays, {"format": FORMAT, "version": VERSION}))
+
+    def put() -> None:
+        with replacing(path) as file:
+            file.write(save(arrays, {"format": FORMAT, "version": VERSION}))
+
+    write_once(path, put)
 
 
 def read(place: object) -> dict[str, Array]:

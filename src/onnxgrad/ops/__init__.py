@@ -66,6 +66,7 @@ from onnxgrad.ops.class_losses import (
     next_token_loss,
     nll,
 )
+from onnxgrad.ops.collectives import join_ranks, sum_over_ranks
 from onnxgrad.ops.context import inference, training
 from onnxgrad.ops.control import Bundle, Call, Scan
 from onnxgrad.ops.convolution import Conv, conv

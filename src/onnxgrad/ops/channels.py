@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from onnxgrad.errors import ShapeError
+from onnxgrad.ops.collectives import current_division
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.normalization import layer_norm, moments
 from onnxgrad.ops.transcendental import sqrt
@@ -29,9 +30,13 @@ def group_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float, count: in
 
 def batch_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> list[Tensor]:
     """y, then the batch's own mean and biased variance."""
-    axes = [0, *range(2, x.ndim)]
-    y = layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), axes, epsilon)
-    return [y, *[moment.reshape(scale.shape) for moment in moments(x, axes)]]
+    axes, gain, shift = (0, *range(2, x.ndim)), _by_channel(scale, x), _by_channel(bias, x)
+    if (divided := current_division()) is None:
+        y, seen = layer_norm(x, gain, shift, axes, epsilon), moments(x, axes)
+    else:
+        y, seen = divided.standardized(x, axes, epsilon)
+        y = y * gain + shift
+    return [y, *[moment.reshape(scale.shape) for moment in seen]]
 
 
 def frozen_batch_norm(

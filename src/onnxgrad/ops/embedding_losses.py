@@ -7,7 +7,9 @@ from typing import Any
 
 from onnxgrad import ops
 from onnxgrad.errors import ArgumentError, ShapeError
+from onnxgrad.ops import context
 from onnxgrad.ops.class_losses import Labels
+from onnxgrad.ops.collectives import current_division, division, join_ranks
 from onnxgrad.ops.indexing import subject_of
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
@@ -51,6 +53,10 @@ def contrastive_loss(
         raise ShapeError(f"a contrastive loss takes a vector for each example, not {a.type}")
     if not isinstance(temperature, Tensor):
         temperature = check_positive("temperature", temperature)
+    if current_division() is not None:  # Every rank takes the whole batch's loss.
+        a, b = join_ranks(a), join_ranks(b)
+        with context.setting(division, None):
+            return contrastive_loss(a, b, temperature, symmetric=symmetric, reduction=reduction)
     scores = _unit(a) @ _unit(b).T / temperature
     own = Labels.of(scores, ops.arange(a.shape[0]), 1, None, None)
     own.report(scores)

@@ -11,6 +11,7 @@ from onnxgrad.dtypes import widened
 from onnxgrad.errors import ArgumentError, ShapeError
 from onnxgrad.ir import Extent
 from onnxgrad.ops import context
+from onnxgrad.ops.collectives import over_ranks, sum_over_ranks
 from onnxgrad.ops.indexing import subject_of
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import as_tensor
@@ -49,7 +50,7 @@ def report_accuracy(right: Tensor, counted: Tensor | None = None) -> None:
             if counted is None
             else Share((right & counted).sum(), counted.sum())
         )
-        found.metrics.setdefault("accuracy", share)
+        found.metrics.setdefault("accuracy", Share(*over_ranks(*share)))
 
 
 def reduced(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Tensor:
@@ -57,11 +58,13 @@ def reduced(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Ten
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}")
     if reduction != "mean":
-        return losses if reduction == "none" else losses.sum()
+        return losses if reduction == "none" else sum_over_ranks(losses.sum())
     count = losses.size if shares is None else ops.stop_gradient(shares.sum())
+    total, count = over_ranks(losses.sum(), count)
     if (found := _open_ledger()) is not None:
         found.targets.append(count)
-    return losses.sum() / (ops.where(count == 0, 1, count) if isinstance(count, Tensor) else count)
+    mean: Tensor = total / (ops.where(count == 0, 1, count) if isinstance(count, Tensor) else count)
+    return mean
 
 
 def as_scores(x: Any) -> Tensor:

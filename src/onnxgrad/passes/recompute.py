@@ -17,6 +17,7 @@ import numpy as np
 from onnxgrad.dtypes import Array
 from onnxgrad.ir import Binding, Graph, MultiOp, Result, Value, resolve
 from onnxgrad.ops import Contraction, Require, View
+from onnxgrad.ops.collectives import Collective
 from onnxgrad.passes.attention import TiledAttention
 from onnxgrad.passes.fuse import Fused, ViewCopier
 from onnxgrad.passes.patterns import source_of
@@ -52,6 +53,7 @@ class Recomputation:
         }
         # Results and new weights have memory of their own.
         self.outputs = {y for y in map(source_of, graph.outputs) if y in self.maker}
+        self.outputs |= {y for y in self.maker if isinstance(y.op, Collective)}  # Never cloned.
         self.size = {y: 0 if y in self.outputs else self._bytes(y) for y in self.maker}
         self.cost = {kernel: self._cost(kernel) for kernel in self.kernels}
         self.turn = self._turning_point()

@@ -48,6 +48,7 @@ from onnxgrad.ops import (
     Watch,
     Where,
 )
+from onnxgrad.ops.collectives import Collective
 from onnxgrad.ops.views import inverse, permuted
 from onnxgrad.passes.patterns import is_number, is_unit, number_of, scalar_of, significant, tensors
 
@@ -82,7 +83,7 @@ def fold_constants(value: Value) -> Value | None:
     op = value.op
     if isinstance(op, Constant) and op.array.size == 1 and op.array.dtype in ALL:
         return ops.literal(op.array.item(), op.array.dtype).reshape(op.array.shape).value
-    if not value.inputs or isinstance(op, (View, MultiOp, Result, Keep)):
+    if not value.inputs or isinstance(op, (View, MultiOp, Result, Keep, Collective)):
         return None
     if not all(map(_is_constant, value.inputs)) or op.bind({}) is not op:
         return None

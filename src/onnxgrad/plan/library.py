@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,21 @@ def contents(region: Region, bases: Any) -> Array:
 
 
 def library_launch(op: LibraryOp, inputs: Sequence[Region], result: Region) -> tuple[Launch, Any]:
-    """The launch, and the callback, which must live as long as it does."""
+    def evaluate(bases: Any) -> None:
+        with np.errstate(all="ignore"):
+            contents(result, bases)[...] = op.evaluate(*[contents(x, bases) for x in inputs])
+
+    return host_launch(evaluate, inputs, result)
+
+
+def host_launch(
+    action: Callable[[Any], None], inputs: Sequence[Region], result: Region
+) -> tuple[Launch, Any]:
+    """The launch of `action(bases)`, and the callback, which must live as long as it does."""
 
     def run(bases: Any) -> None:
         try:
-            with np.errstate(all="ignore"):
-                contents(result, bases)[...] = op.evaluate(*[contents(x, bases) for x in inputs])
+            action(bases)
         except BaseException as error:
             failure.error, bases[slots.FAULT] = error, LIBRARY_FAULT
 

@@ -22,6 +22,7 @@ from onnxgrad.ops import (
     Scatter,
     View,
 )
+from onnxgrad.ops.collectives import Collective
 from onnxgrad.ops.fourier import Fourier
 from onnxgrad.ops.reductions import RunningSum
 from onnxgrad.ops.views import Ints, row_major
@@ -30,6 +31,7 @@ from onnxgrad.passes.fuse import Fused
 from onnxgrad.passes.winograd import WinogradGradient
 from onnxgrad.plan import nests
 from onnxgrad.plan.attention import plan_attention
+from onnxgrad.plan.collectives import Exchanges
 from onnxgrad.plan.fitting import Machine
 from onnxgrad.plan.fourier import fourier_launch
 from onnxgrad.plan.library import library_launch
@@ -77,6 +79,7 @@ class _Planner:
         self.timeline = Timeline(machine)
         self.tables = Tables()
         self.constants: list[Any] = []  #: What launches point into.
+        self._exchanges = Exchanges(self.timeline, self.constants)
         self._ops: dict[Op, Op] = {}
         self._extents: dict[Dim, int] = {}
 
@@ -138,6 +141,8 @@ class _Planner:
                 x, sums = self.timeline.row_major(inputs[0]), self.fresh(value)
                 self.timeline.append(running_launches(x, sums, self.timeline.machine), "RunningSum")
                 return sums
+            case Collective():
+                return self._exchanges.plan(value, rooms.graph, inputs[0], self.fresh(value))
             case Scan():
                 (length,) = self.shape((op.length,))
                 return plan_loop(op, length, inputs, self.timeline, self.fresh, self.run)

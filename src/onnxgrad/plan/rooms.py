@@ -16,7 +16,7 @@ LONG_ROW = 16
 
 class Rooms:
     def __init__(self, graph: Graph, fresh: Callable[[Value], Region]) -> None:
-        self._fresh = fresh
+        self.graph, self._fresh = graph, fresh
         self._rooms: dict[Value, Region] = {}
         self._parts: dict[Value, list[Region]] = {}
         #: The concatenation, or the reshape on the way to one, that a value goes into, and where.

@@ -45,6 +45,7 @@ class Engine:
         if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
             raise ArgumentError(f"threads is a positive integer or None, not {threads!r}")
         self.threads = default_threads() if threads is None else int(threads)
+        self._chose_threads = threads is None
         self.target = select_target(target)
         self.precision = precision
         pairs = precision == "bfloat16" and multiplies_pairs(self.target)
@@ -62,6 +63,12 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         _entered.set(_entered.get()[:-1])
+
+    def share_cores(self, share: float) -> None:
+        """Unless the threads were given, later plans use that part of this process's cores."""
+        if self._chose_threads:
+            self.threads = max(int(default_threads() * share + 1e-6), 1)
+            self.machine = self.machine._replace(threads=self.threads)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, size: int) -> Callable[[], Array]:
         """What gives memory for a result of `size` bytes."""

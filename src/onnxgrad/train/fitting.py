@@ -78,7 +78,7 @@ class Run:
         self._position = Position(stepper.epochs, stepper.optimizer.steps)
         self._best: dict[str, Array] = {}
         self._checkpoints: Checkpoints | None = None
-        self._interrupts = Interrupts(options.checkpoint_dir is not None)
+        self._interrupts = Interrupts(options.checkpoint_dir is not None, stepper.on_any)
 
     def __call__(self) -> History:
         with ExitStack() as stack:
@@ -105,9 +105,10 @@ class Run:
         """Split the data, and resume if there is something to. Gives a line that says so."""
         stepper, options, notice = self._stepper, self._options, ""
         if options.checkpoint_dir is not None:
-            stack.enter_context(claimed(options.checkpoint_dir))
+            if stepper.leads:
+                stack.enter_context(claimed(options.checkpoint_dir))
             self._checkpoints = self._make_checkpoints(options.checkpoint_dir)
-        resumes = self._checkpoints is not None and self._checkpoints.path.exists()
+        resumes = self._checkpoints is not None and self._checkpoints.exists()
         if self._checkpoints is not None and resumes and not options.restart:
             was_its_own = stepper.left_run is not None
             self._position, self._best = self._checkpoints.resume(options.epochs, self._split)
@@ -154,7 +155,7 @@ class Run:
     def _try_measuring(self, data: Dataset) -> None:
         stepper = self._stepper
         for batch, _ in data.batches(self._options.batch_size):
-            check_monitor(self._options.monitor, list(stepper.measure(batch)))
+            check_monitor(self._options.monitor, list(stepper.measured(batch)))
             break
         if stepper.members.awaited:
             missing = listed(stepper.members.awaited)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
 #: A wrapper passes on the signal that its whole process group has just had. That is no second one.
@@ -17,7 +18,8 @@ class Interrupts:
     A second one gets through at once.
     """
 
-    def __init__(self, enabled: bool) -> None:
+    def __init__(self, enabled: bool, on_any: Callable[[str, bool], bool]) -> None:
+        self._on_any = on_any
         self._enabled = enabled and threading.current_thread() is threading.main_thread()
         self._handlers: dict[int, Any] = {}
         self.noted: int | None = None
@@ -37,7 +39,7 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def check(self) -> None:
-        if self.noted is not None:
+        if self._on_any("look for a signal", self.noted is not None):
             raise KeyboardInterrupt
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -12,6 +12,7 @@ from onnxgrad.errors import ArgumentError, InputError, ShapeError
 from onnxgrad.ir import located
 from onnxgrad.names import near
 from onnxgrad.ops import Tensor, context
+from onnxgrad.ops.collectives import current_division
 from onnxgrad.ops.losses import Ledger, Share, ledger
 from onnxgrad.train.losses import LOSSES
 from onnxgrad.train.named import Batch, Named
@@ -38,7 +39,8 @@ def _measured(function: Callable[[Batch], Any], batch: Batch) -> Measured:
         shown = loss.type if isinstance(loss, Tensor) else type(loss).__name__
         raise ShapeError(f"a loss is a tensor of one float, not {shown}; take its mean")
     # It is weighed by the targets of the first of our losses that it uses, or else by examples.
-    count = [*noted.targets, *(x.shape[0] for x in tables), 1][0]
+    examples = [x.examples for x in [current_division()] if x] or [x.shape[0] for x in tables]
+    count = [*noted.targets, *examples, 1][0]
     dtype = widened(loss.dtype)
     return Measured(loss.reshape(()).astype(dtype), ops.tensor(count, dtype), noted.metrics)
 

@@ -71,7 +71,7 @@ class Checkpoints:
         data: Mapping[str, Mapping[str, str]],
     ) -> None:
         self.path = folder / FILE_NAME
-        check_replaceable(self.path)
+        stepper.on_first("check the folder", lambda: check_replaceable(self.path))
         self._stepper, self._every = stepper, every
         self._settings, self._data = identity.described(settings), data
         self._start = identity.starting_point(stepper.model, self._weights())
@@ -83,6 +83,9 @@ class Checkpoints:
         members = self._stepper.members
         return {name: x.storage for name, x in (members.trained | members.statistics).items()}
 
+    def exists(self) -> bool:
+        return self._stepper.on_first("look for a checkpoint", self.path.exists)
+
     def resume(
         self, epochs: int, arrange: Callable[[int, Position], None]
     ) -> tuple[Position, dict[str, Array]]:
@@ -92,7 +95,7 @@ class Checkpoints:
         """
         try:
             with understood(self.path):
-                checkpoint = Checkpoint.read(self.path)
+                checkpoint = state.read(self._stepper, self.path)
                 if (run := checkpoint.run) is None:
                     raise CheckpointError(
                         f"{self.path} was not written by fit; load_checkpoint can read it"
@@ -152,7 +155,7 @@ class Checkpoints:
         if self._every is not None:
             return ends_epoch or batches % self._every == 0
         least = max(_WORK_PER_WRITE * self._cost, 0 if ends_epoch else _SECONDS_WITHIN_AN_EPOCH)
-        return time.monotonic() - self._written >= least
+        return self._stepper.on_any("look at the clock", time.monotonic() - self._written >= least)
 
     def write(self, position: Position, best: Mapping[str, Array]) -> None:
         began = time.monotonic()
@@ -166,7 +169,7 @@ class Checkpoints:
             "last_rates": self._stepper.optimizer.last_rates,
             "position": vars(position),
         }
-        checkpoint.write(self.path)
+        self._stepper.on_first("write a checkpoint", lambda: checkpoint.write(self.path))
         self._model, self._written = checkpoint.model, time.monotonic()
         self._cost = self._written - began
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from onnxgrad import distributed
 from onnxgrad.dtypes import Array
 from onnxgrad.errors import UnsupportedError
 from onnxgrad.ops import Tensor
@@ -18,6 +19,8 @@ def standalone_step(
     """The function, and the batch as it takes it. What Python does between steps is refused."""
     stepper, optimizer = trainer._stepper, trainer.optimizer
     stepper.check_current()
+    if distributed.size() > 1:
+        raise UnsupportedError("an exported step is one process's: export it outside the MPI job")
     if stepper.step.accumulate > 1:
         raise UnsupportedError("an exported step updates at every run, so accumulate must be 1")
     if any(callable(x.get("lr")) for x in (optimizer.settings, *(optimizer.groups or {}).values())):

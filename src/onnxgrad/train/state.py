@@ -38,7 +38,8 @@ def capture(stepper: Stepper, model: dict[str, Any] | None = None) -> Checkpoint
     stepper.check_current()
     step, members, optimizer = stepper.step, stepper.members, stepper.optimizer
     known, changing = members.known, members.changing
-    moments, averages = optimizer.snapshot(known.values()), stepper.averages
+    moments, averages = stepper.moments(known.values()), stepper.averages
+    sums = stepper.whole(step.sums) if stepper.waiting else {}
     tensors: defaultdict[str, dict[str, Array]] = defaultdict(dict)
     updates = {}
     for name, x in known.items():
@@ -48,8 +49,8 @@ def capture(stepper: Stepper, model: dict[str, Any] | None = None) -> Checkpoint
             updates[name], arrays = moments[x]
             for kind, array in arrays.items():
                 tensors[_OPTIMIZER + kind][name] = array
-        if stepper.waiting and x in step.sums:
-            tensors["gradient"][name] = step.sums[x].storage
+        if x in sums:
+            tensors["gradient"][name] = sums[x]
         if x in averages:
             tensors["average"][name] = averages[x]
     for name, awaited in members.awaited.items():
@@ -68,6 +69,10 @@ def capture(stepper: Stepper, model: dict[str, Any] | None = None) -> Checkpoint
     }
     model = model or identity.model_identity(stepper.model, tensors["weights"])
     return Checkpoint(tensors, model, trainer)
+
+
+def read(stepper: Stepper, path: Path) -> Checkpoint:
+    return stepper.on_first("read a checkpoint", lambda: Checkpoint.read(path))
 
 
 @dataclass
@@ -154,6 +159,7 @@ def restore(stepper: Stepper, checkpoint: Checkpoint, path: Path) -> None:
     stepper.optimizer.restore(known.values(), {})
     _restore_parameters(stepper, {known[name]: x for name, x in saved.items() if name in known})
     members.awaited = {name: x for name, x in saved.items() if name not in known}
+    stepper.restored()
 
 
 def _restore_parameters(stepper: Stepper, saved: Mapping[Parameter, _Saved]) -> None:

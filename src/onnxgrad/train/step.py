@@ -59,7 +59,7 @@ class Step:
             dense = self._accumulated(dense, targets.astype(F64), updates)
         gradients = self._by_rows(dense)
         with located("the check before the update"):
-            norm, is_finite = _norm(gradients), ops.isfinite(loss)
+            norm, is_finite = self._norm(gradients), ops.isfinite(loss)
             loss = ops.require(loss, is_finite, _NOT_TAKEN, 0, "the loss", NonFiniteError)
             ok = ops.isfinite(norm) | ~is_finite
             norm = ops.require(norm, ok, _NOT_TAKEN, 0, "the gradient's norm", GradientOverflow)
@@ -70,12 +70,13 @@ class Step:
 
     def flush(self, _: Batch) -> list[Any]:
         """Update with what has been accumulated. It has passed the check."""
-        gradients = {x: ops.tensor(self.sums[x]) for x in self._trained() if x in self.sums}
+        updated = map(self._updated, self._trained())
+        gradients = {x: ops.tensor(self.sums[x]) for x in updated if x in self.sums}
         with located("the optimizer"):
             self.pending.assign(ops.zeros_like(self.pending))
             for x in gradients:
                 self.sums[x].assign(ops.zeros_like(x))
-            return self._commit(gradients, _norm(gradients))
+            return self._commit(gradients, self._norm(gradients))
 
     def measure(self, batch: Batch) -> dict[str, Tensor]:
         """In inference mode: for the loss and each metric, its total and what that is over."""
@@ -89,7 +90,7 @@ class Step:
         with context.setting(context.mode, mode):
             measured = self.objective(batch)
         own = {self.key, self.batches}
-        self.members.meet([x for x in _recording().reads if x not in own])
+        self.members.meet([x for x in recording().reads if x not in own])
         return measured
 
     def _trained(self) -> list[Parameter]:
@@ -97,8 +98,18 @@ class Step:
         others = [x for x in members.others.values() if members.trains_others and x.trains]
         return list(dict.fromkeys([*members.trained.values(), *others]))
 
+    def _updated(self, x: Parameter) -> Parameter:
+        """What of a parameter this process updates."""
+        return x
+
+    def _named(self) -> dict[str, Parameter]:
+        return {name: self._updated(x) for name, x in self.members.matchable.items()}
+
+    def _norm(self, gradients: Gradients) -> Tensor:
+        return ops.sqrt(sum_of_squares(gradients))
+
     def _backward(self, loss: Tensor) -> tuple[Tensor, Dense]:
-        trained, reads = self._trained(), _recording().reads
+        trained, reads = self._trained(), recording().reads
         wrt = [Tensor(reads.get(x) or x.value) for x in trained]
         loss, found = self.scaling.backward(loss, wrt)
         pairs = list(zip(trained, found, strict=True))
@@ -125,7 +136,7 @@ class Step:
 
     def _by_rows(self, gradients: Dense) -> Gradients:
         """A sparse table's gradient as its rows alone, unless something needs the whole table."""
-        rules = self.optimizer.rules(self.members.matchable)
+        rules = self.optimizer.rules(self._named())
         if self.accumulate > 1 or self.average or not self.optimizer.is_elementwise:
             return gradients
         rows = {x: RowGradient.behind(g) for x, g in gradients.items() if rules[x][0].sparse}
@@ -136,7 +147,7 @@ class Step:
         if self.clip_norm is not None:
             factor = ops.minimum(self.clip_norm / (norm + 1e-6), 1)
             gradients = {x: _scaled(g, factor.astype(x.dtype)) for x, g in gradients.items()}
-        changed = self.optimizer.apply(gradients, self.members.matchable)
+        changed = self.optimizer.apply(gradients, self._named())
         if self.average is not None:
             self.average.add(
                 dict.fromkeys(
@@ -153,10 +164,10 @@ class Step:
         )
 
 
-def _recording() -> context.Trace:
-    recording = context.trace.get()
-    assert recording is not None
-    return recording
+def recording() -> context.Trace:
+    trace = context.trace.get()
+    assert trace is not None
+    return trace
 
 
 def _scaled(gradient: Tensor | RowGradient, factor: Tensor) -> Tensor | RowGradient:
@@ -165,6 +176,6 @@ def _scaled(gradient: Tensor | RowGradient, factor: Tensor) -> Tensor | RowGradi
     return gradient * factor
 
 
-def _norm(gradients: Gradients) -> Tensor:
+def sum_of_squares(gradients: Gradients) -> Tensor:
     parts = [x.sums if isinstance(x, RowGradient) else x for x in gradients.values()]
-    return ops.sqrt(ops.stack([(x * x).sum() for x in parts]).sum())
+    return ops.stack([(x * x).sum() for x in parts]).sum()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,14 +14,20 @@ from onnxgrad.dtypes import NUMBERS, Array
 from onnxgrad.errors import InputError
 from onnxgrad.names import listed
 from onnxgrad.ops import Parameter
+from onnxgrad.optim.base import Snapshot
 from onnxgrad.runtime import Function
 from onnxgrad.train.scaling import GradientOverflow
 from onnxgrad.train.step import Step
 
+T = TypeVar("T")
 _SMALL = 1 << 26
 
 
 class Stepper:
+    """For a process that trains alone. `parallel.RankStepper` is for one of several."""
+
+    leads = True  #: Whether it is for this process to print and write.
+
     def __init__(self, step: Step, memory_limit: int | None) -> None:
         self.step, self.members, self.optimizer = step, step.members, step.optimizer
         self.model = step.members.model
@@ -30,14 +36,12 @@ class Stepper:
         #: The checkpointed run that it was last part of, and its count of batches on leaving.
         self.left_run: tuple[str, int] | None = None
         self._memory_limit = memory_limit
-        self._compile = partial(
-            Function,
-            engine=self.model.engine,
-            dynamic=self.model.dynamic,
-            conform=self.model.conformed,
-        )
-        self.measure = self._compile(step.measure)
+        self._measure = self._compile(step.measure)
         self._bind()
+
+    def _compile(self, function: Callable[..., Any], memory_limit: int | None = None) -> Function:
+        model = self.model
+        return Function(function, model.engine, model.dynamic, model.conformed, memory_limit)
 
     def _bind(self) -> None:
         step, limit = self.step, self._memory_limit
@@ -97,11 +101,15 @@ class Stepper:
             data = {**data, **self.model.conformed(small)}
         return as_dataset(data)
 
+    def measured(self, batch: Mapping[str, Any]) -> dict[str, Array]:
+        shares: dict[str, Array] = self._measure(batch)
+        return shares
+
     def evaluate(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
         self.check_current()
         totals: dict[str, Array] = {}
         for batch in batches:
-            for name, share in self.measure(batch).items():
+            for name, share in self.measured(batch).items():
                 totals[name] = totals.get(name, 0) + share
         if "loss" not in totals or not totals["loss"][1]:
             raise InputError("the data to evaluate on has no targets that count")
@@ -112,7 +120,7 @@ class Stepper:
         average = self.step.average
         if average is None or not average.updates.storage:
             return {}
-        return {x: mean.storage for x, mean in average.means.items()}
+        return self.whole(average.means)
 
     @contextmanager
     def averaged(self, wanted: bool = True) -> Iterator[None]:
@@ -123,6 +131,31 @@ class Stepper:
             yield
         finally:
             overwrite(kept)
+
+    def together(self) -> AbstractContextManager[None]:
+        """What one rank raises inside this block, all raise."""
+        return nullcontext()
+
+    def on_first(self, doing: str, action: Callable[[], T]) -> T:
+        """The process that leads acts, and all get the result."""
+        return action()
+
+    def on_any(self, doing: str, holds: bool) -> bool:
+        return holds
+
+    def moments(self, parameters: Iterable[Parameter]) -> Snapshot:
+        """The optimizer's state, for a checkpoint."""
+        return self.optimizer.snapshot(parameters)
+
+    def whole(self, kept: Mapping[Parameter, Parameter]) -> dict[Parameter, Array]:
+        """The contents of what is kept for each parameter."""
+        return {x: y.storage for x, y in kept.items()}
+
+    def settle(self) -> None:
+        """Called when `update` has run."""
+
+    def restored(self) -> None:
+        """Called when the state has been replaced by a checkpoint's."""
 
 
 def overwrite(contents: Mapping[Parameter, Any]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from onnxgrad import distributed
 from onnxgrad.errors import ArgumentError
 from onnxgrad.files import as_path
 from onnxgrad.ir import Graph
@@ -21,7 +22,7 @@ from onnxgrad.ranges import check_count, check_range
 from onnxgrad.runtime import Engine
 from onnxgrad.runtime.profile import Profile
 from onnxgrad.train import identity, state
-from onnxgrad.train.checkpoint import Checkpoint, file_at, understood
+from onnxgrad.train.checkpoint import file_at, understood
 from onnxgrad.train.fitting import Options, Run
 from onnxgrad.train.history import History
 from onnxgrad.train.members import Members
@@ -47,6 +48,9 @@ class Trainer:
 
     `engine` gives a module its threads and precision. By default it has those of a loaded model
     that it holds, or else of the engine around this call.
+
+    Under `mpiexec` the ranks divide every batch, and train one model. With `shard_optimizer` they
+    divide the optimizer's work and state too; by default they do if they are all on one host.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class Trainer:
         batch_norm: str | None = None,
         average: float | None = None,
         average_after: int = 0,
+        shard_optimizer: bool | None = None,
         engine: Engine | None = None,
     ) -> None:
         trainee = trainee_of(model, engine)
@@ -74,14 +79,18 @@ class Trainer:
             )
         if batch_norm not in (None, "update", "frozen"):
             raise ArgumentError(f"batch_norm is 'update', 'frozen' or None, not {batch_norm!r}")
+        if not isinstance(shard_optimizer, bool | None):
+            raise ArgumentError(f"shard_optimizer is True, False or None, not {shard_optimizer!r}")
         check_count("accumulate", accumulate)
+        world = distributed.join()
         limit = None if memory_limit is None else int(check_range("memory_limit", memory_limit))
         self.model = model
         #: The model's parameters that are trained.
         self.parameters = trainee.chosen(train, freeze)
         if doubts := [why for name, why in trainee.doubts().items() if name in self.parameters]:
             more = f" ({len(doubts) - 1} more: see onnxgrad inspect)" * (len(doubts) > 1)
-            warnings.warn(doubts[0] + more, stacklevel=2)
+            if distributed.speaks():
+                warnings.warn(doubts[0] + more, stacklevel=2)
         loss = "cross_entropy" if loss is None and objective is None else loss
         step = Step(
             make_objective(trainee, loss, objective),
@@ -93,7 +102,13 @@ class Trainer:
             int(accumulate),
             None if average is None else Average(average, average_after),
         )
-        self._stepper, self._loss = Stepper(step, limit), loss or objective
+        self._loss = loss or objective
+        if world is None:
+            self._stepper = Stepper(step, limit)
+        else:
+            from onnxgrad.train.parallel import RankStepper  # It loads MPI.
+
+            self._stepper = RankStepper(step, limit, world, shard_optimizer, callable(self._loss))
         self._settings = {
             "precision": trainee.engine.precision,
             "seed": seed,
@@ -130,7 +145,10 @@ class Trainer:
         check_count("steps", steps)
         self._stepper.check_current()
         self.optimizer.refresh()
-        return self._stepper.update.profile(batch, steps)
+        with self._stepper.together():
+            profile = self._stepper.update.profile(batch, steps)
+            self._stepper.settle()
+        return profile
 
     def fit(
         self,
@@ -175,10 +193,12 @@ class Trainer:
             keep_best,
             monitor,
             settings or {},
-            progress,
+            progress if self._stepper.leads else False,
         )
         fixed = {} if folder is None else self._described()
-        return Run(self._stepper, data, options, fixed, Reports(log, tensorboard, curve))()
+        reports = Reports(*[x if self._stepper.leads else None for x in (log, tensorboard, curve)])
+        with self._stepper.together():
+            return Run(self._stepper, data, options, fixed, reports)()
 
     def _described(self) -> dict[str, Any]:
         loss, optimizer = self._loss, self.optimizer
@@ -193,7 +213,8 @@ class Trainer:
         """In inference mode: the mean "loss", and the "accuracy" if the loss is a classifier's."""
         check_count("batch_size", batch_size)
         batches = self._stepper.dataset(data).batches(batch_size)
-        return self._stepper.evaluate(batch for batch, _ in batches)
+        with self._stepper.together():
+            return self._stepper.evaluate(batch for batch, _ in batches)
 
     def averaged(self) -> AbstractContextManager[None]:
         """Inside this block, the model has the averaged weights."""
@@ -203,12 +224,13 @@ class Trainer:
 
     def save_checkpoint(self, path: Place) -> None:
         """Write all that training has changed, so that a trainer can go on to the same bits."""
-        state.capture(self._stepper).write(file_at(path))
+        checkpoint = state.capture(self._stepper)
+        self._stepper.on_first("write a checkpoint", lambda: checkpoint.write(file_at(path)))
 
     def load_checkpoint(self, path: Place) -> None:
         """Take the weights, the optimizer's state and the counters. Settings stay as given."""
         self._stepper.check_current()
-        checkpoint = Checkpoint.read(file := file_at(path))
+        checkpoint = state.read(self._stepper, file := file_at(path))
         with understood(file):
             state.check_model(self._stepper, checkpoint, file)
         state.restore(self._stepper, checkpoint, file)

@@ -1,0 +1,120 @@
+"""Training on several ranks, judged by training in one process."""
+
+import pickle
+import re
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+pytest.importorskip("mpi4py", reason="MPI has no wheel for this platform")
+
+import ranks
+from networks import mlp, mlp_batch, weights_of
+from support import assert_close
+
+import onnxgrad as og
+from onnxgrad.runtime.workers import default_threads
+
+pytestmark = pytest.mark.skipif(not ranks.MPIEXEC, reason="MPI has no wheel for this platform")
+
+
+def alike(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected.keys() - {"errors"}:
+        assert_close(actual[name], expected[name], 2e-5)
+
+
+def run(count, folder, *jobs):
+    """Each rank's results. A job is one test, since starting ranks is what takes the time."""
+    status, output = ranks.launch(count, ranks.__file__, folder, *jobs)
+    assert (status, output) == (0, "")
+    return [pickle.loads((folder / f"{n}.pickle").read_bytes()) for n in range(count)]
+
+
+def check_against_one_process(results, folder, *jobs):
+    folder.mkdir(exist_ok=True)
+    for job in jobs:
+        alike(results[0][job], ranks.JOBS[job](folder))
+        for other in results[1:]:
+            np.testing.assert_equal(other[job], results[0][job])
+
+
+def test_ranks_reach_the_weights_of_one_process(tmp_path):
+    jobs = "sharded", "replicated", "batch_norm", "sparse", "limited"
+    two = run(2, tmp_path, *jobs, "first_part", "overlap")
+    check_against_one_process(two, tmp_path / "alone", *jobs)
+
+    labels = two[0]["overlap"]["labels"]
+    assert labels.index("Deal") < max(n for n, x in enumerate(labels) if "Dot" in x)
+    assert two[0]["overlap"]["held"] < 0.55 * ranks.overlap(tmp_path)["held"]
+
+    # Three ranks also finish the run that two began.
+    jobs = "sharded", "replicated", "batch_norm", "last_part"
+    check_against_one_process(run(3, tmp_path, *jobs), tmp_path / "alone", *jobs)
+
+
+def test_ranks_agree_on_losses_errors_and_data(tmp_path):
+    jobs = "own_loss", "module", "failures", "unseeded"
+    results = run(3, tmp_path, *jobs, "misuse", "masks")
+    check_against_one_process(results, tmp_path / "alone", *jobs)
+
+    label, loss, lost = results[0]["failures"]["errors"]
+    assert label[0] is og.RangeError and re.match("on rank 2: .*7", label[1])
+    assert loss[0] is og.NonFiniteError and loss[1].startswith("the loss is nan")
+    assert lost == (KeyError, "'lost'")
+
+    causes = "og.sum_over_ranks", "rank 0 is to train", "differ in their", "a row for each"
+    for result in results:
+        for (kind, message), cause in zip(result["misuse"], causes, strict=True):
+            assert issubclass(kind, og.Error) and cause in message
+
+    kept = results[0]["masks"]["kept"]
+    assert 0.35 < kept.mean() < 0.65 and len(np.unique(kept, axis=0)) == 6
+    assert {x["masks"]["threads"] for x in results} == {max(default_threads() // 3, 1)}
+
+
+@pytest.fixture
+def line(tmp_path):
+    onnx.save(mlp(), tmp_path / "m.onnx")
+    np.savez(tmp_path / "d.npz", **mlp_batch(45))
+    return f"train {tmp_path}/m.onnx {tmp_path}/d.npz --batch-size 8 --optimizer sgd --lr 0.05"
+
+
+def test_the_command_speaks_and_writes_once(tmp_path, line, command):
+    status, output = ranks.launch(2, "-m", "onnxgrad", *f"{line} -o {tmp_path}/two.onnx".split())
+    assert status == 0 and output.count("wrote") == output.count("learning rate") == 1
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["d.npz", "m.onnx", "two.onnx"]
+    command(f"{line} -o {tmp_path}/one.onnx")
+    alike(*[weights_of(og.load(tmp_path / name)) for name in ("two.onnx", "one.onnx")])
+
+    status, output = ranks.launch(2, "-m", "onnxgrad", *f"{line} -o {tmp_path}/no/x.onnx".split())
+    assert status and output.count("there is no folder") == 1 and "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"), [("1 / 0", "ZeroDivisionError"), ("exit()", "rank 1 has ended")]
+)
+def test_a_rank_that_ends_ends_the_job(ending, cause):
+    program = f"""
+import onnxgrad as og
+trainer = og.Trainer(og.nn.Linear(2, 2), "mse")
+if og.distributed.rank():
+    {ending}
+trainer.save_checkpoint("never")
+"""
+    status, output = ranks.launch(2, "-c", program)
+    assert status and output.count(cause) == 1
+
+
+@pytest.mark.parametrize("variable", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_ranks_without_mpi_refuse(variable, monkeypatch, line, command, tmp_path):
+    monkeypatch.setenv(variable, "4")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    status, output = command(f"{line} -o {tmp_path}/x.onnx")
+    assert status == 1 and 'pip install "onnxgrad[mpi]"' in output
+    with pytest.raises(og.Error, match="one of 4 processes"):
+        og.Trainer(og.load(mlp()))
+    monkeypatch.setenv("ONNXGRAD_DISTRIBUTED", "0")
+    assert og.Trainer(og.load(mlp())).step(mlp_batch()) > 0
