@@ -152,8 +152,12 @@ def test_typed_formats_have_no_silent_nan_either(read, tmp_path):
         with pytest.raises(og.InputError, match=message):
             read(first + line, name="t.jsonl")
     np.savez(tmp_path / "t.npz", x=np.where(X == 6.5, np.nan, X), y=[0, 1, 2, 0])
-    with pytest.raises(og.InputError, match="array 'x', index 2: a value is missing"):
-        read(None, name="t.npz")
+    for labelled in True, False:
+        with pytest.raises(og.InputError, match="array 'x', index 2: a value is missing"):
+            read(None, name="t.npz", labelled=labelled)
+    data = read(CLEAN, model := linear())
+    with pytest.raises(og.NonFiniteError, match="example 2 has no class"):
+        og.data.classify(model, data, np.where(X == 6.5, np.nan, X))
 
 
 def test_the_decimal_mark_can_be_said(read):

@@ -153,12 +153,7 @@ def train(
             log=log,
             tensorboard=tensorboard,
             curve=curve,
-            settings={
-                "--labels": examples.classes,
-                "--pool": pool,
-                "--lora-alpha": lora_alpha,
-                "--precision": precision,
-            },
+            settings={"classes": examples.classes, "--pool": pool, "--lora-alpha": lora_alpha},
             progress=True,
         )
         model.save(output)

@@ -12,7 +12,7 @@ from onnxgrad.data.classes import class_names
 from onnxgrad.data.examples import Examples
 from onnxgrad.data.spool import Spool, spooled
 from onnxgrad.dtypes import F64, FLOATS, Array
-from onnxgrad.errors import ShapeError
+from onnxgrad.errors import NonFiniteError, ShapeError
 from onnxgrad.model import Model
 from onnxgrad.ops.logits import is_squashed
 
@@ -89,6 +89,8 @@ def classify(model: Model, examples: Examples, scores: Array) -> tuple[Array, Ar
     if names is None:
         return None
     scores = scores.astype(F64)
+    if (lost := np.isnan(scores).any(1)).any():
+        raise NonFiniteError(f"example {lost.argmax()} has no class, since its scores are NaN")
     could_be_chances = scores.min() >= 0 and scores.max() <= 1
     are_chances = could_be_chances and is_squashed(first_output(model, examples)[0])
     if scores.shape[1] == 1:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".txt")
 _COMPRESSED = (".gz", ".bz2", ".zst")
 _WANTED = {NEXT_TOKEN: (MASK, "labels"), CTC: ("frame_counts", "label_counts")}
-_TAKE_NAN = {"Imputer", "IsNaN", "IsInf"}
+_TAKE_NAN = ("Imputer", "IsNaN", "IsInf", "TreeEnsemble")
 _CHECKED_AT_ONCE = 1 << 22
 
 
@@ -148,6 +148,9 @@ def inputs_among(model: Model, arrays: Mapping[str, Array], notes: list[str]) ->
 def _from_npz(job: Preparation, path: Path, named: Sequence[str]) -> _Found:
     model, arrays = job.model, read_npz(path)
     feeds.check_names(model.network, arrays, allow_others=True)
+    if not any(node.op_type.startswith(_TAKE_NAN) for node in model.network.nodes):
+        for key in filter(model.network.inputs.__contains__, arrays):
+            _refuse_nan(arrays[key], f"{path}, array {key!r}")
     wanted = {x: arrays.pop(x) for x in job.wanted if x in arrays and x not in model.network.inputs}
     others = [name for name in arrays if name not in model.network.inputs]
     if len(named) > 1:
@@ -168,9 +171,7 @@ def _from_npz(job: Preparation, path: Path, named: Sequence[str]) -> _Found:
     job.settings["target"] = [name]
     inputs = inputs_among(model, {k: x for k, x in arrays.items() if k != name}, job.notes)
     Examples({**inputs, name: arrays[name]})  # Checks the lengths before anything rests on them.
-    takes_nan = any(node.op_type in _TAKE_NAN for node in model.network.nodes)
-    for key in [name] if takes_nan else [*inputs, name]:
-        _refuse_nan(arrays[key], f"{path}, array {key!r}")
+    _refuse_nan(arrays[name], f"{path}, array {name!r}")
     target = targets.of_array(name, arrays[name], lambda n: f"{path}, array {name!r}, index {n}")
     return _Found(inputs | wanted, target)
 

@@ -172,9 +172,8 @@ def _set_inference_mode(model: ModelProto, keep_dropout: bool) -> None:
                 continue
             if opset < 7:
                 _set_attribute(node, "is_test", 1)
-            if is_dropout and fed.isdisjoint(
-                node.input[2:]
-            ):  # A mode that is fed stays the caller's.
+            # A mode that is fed stays the caller's.
+            if is_dropout and fed.isdisjoint(node.input[2:]):
                 del node.input[2:]
             elif is_norm and (len(node.output) > 1 or opset >= 14):
                 for name, source in zip(node.output[1:], [*node.input[3:]] * 2, strict=False):

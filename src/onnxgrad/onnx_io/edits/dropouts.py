@@ -56,7 +56,8 @@ def _places(layers: Layers, types: dict[str, TensorType], patterns: Sequence[str
         meant[layers.node_name(name)].add(ends.get(name, name))
     for scope, name in {layers.makers[x].scope: x for x in tensors if x in layers.makers}.items():
         meant[scope].add(name)
-    for layer in (x for x in layers.all.values() if x.weight.stored.name not in _adapters(network)):
+    adapters = {name for x in network.edits.adapters for name in (x.down, x.up)}
+    for layer in (x for x in layers.all.values() if x.weight.stored.name not in adapters):
         for name in layers.names_of(layer):
             meant[name].add(ends[layer.output])
     known, chosen = {name: name for name in meant if name}, set()
@@ -64,10 +65,6 @@ def _places(layers: Layers, types: dict[str, TensorType], patterns: Sequence[str
         hits = matching(pattern, known, "float tensor, node or layer")
         chosen |= {pattern} if pattern in tensors else {x for hit in hits for x in meant[hit]}
     return [name for name in tensors if name in chosen]
-
-
-def _adapters(network: Network) -> set[str]:
-    return {name for x in network.edits.adapters for name in (x.down, x.up)}
 
 
 def _drop(editor: Editor, x: str, ratio: float, type: TensorType, scope: str, y: str = "") -> str:

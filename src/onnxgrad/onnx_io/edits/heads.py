@@ -152,9 +152,8 @@ def _pool_tokens(editor: Editor, x: str, mask: str, pool: str, dtype: DType) -> 
         return editor.constant(f"{_SCOPE}/number", value, dtype)
 
     counts = node("Unsqueeze", editor.cast(mask, F32, _SCOPE), axes=[2])
-    if (
-        pool == "max" or editor.opset >= _HAS_WHERE
-    ):  # Padding may hold NaN, which 0 would not clear.
+    # Padding may hold NaN, which a factor of 0 would not clear.
+    if pool == "max" or editor.opset >= _HAS_WHERE:
         fill = number(lowest(dtype) if pool == "max" else 0, dtype)
         x = node("Where", node("Greater", counts, number(0)), x, fill)
     if pool == "max":
