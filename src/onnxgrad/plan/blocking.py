@@ -23,7 +23,7 @@ BAND = 24 << 10
 #: The rows of the left operand that are rounded at a time: whole strips and whole vectors.
 STAGED_ROWS = 48
 #: In the time of one register tile: packing a panel, and fetching or rounding a strip.
-PACK_COST, FETCH_COST, ROUND_COST = 6, 0.1, 0.5
+PACK_COST, FETCH_COST, ROUND_COST = 6, 0.1, 1.5
 #: The share of a tile's time by which the last thread is expected to be late.
 STRAGGLER = 0.1
 
@@ -45,7 +45,7 @@ def blocked(
     # The only choices here that the order of the sums depends on. Threads play no part in them.
     parts = min(depth // PART, MOST_IN_PARTS // (batches * rows * columns)) if may_split else 1
     part = even_span(depth, parts - parts % 2, 2)
-    block = even_span(part, ceil_div(part, BLOCK << kernel.paired), 2)
+    block = even_span(part, ceil_div(part, BLOCK), 2)
     steps = round_up(block >> kernel.paired, lanes)
 
     launch = Launch(kernel, {"block": block, "b.step": width, "b.panel": steps * width})
