@@ -116,3 +116,15 @@ def test_transposed_convolutions_by_phases():
         dx = compiled(og.grad(lambda x, dy=dy: (layer(x) * dy).sum()), x)
         for probe in (normal(*x.shape, seed=n) for n in (1, 2)):  # It is the map's transpose.
             assert_close((dx * probe).sum(), (interpreted(layer, probe) * dy).sum(), 1e-3)
+
+
+def test_a_tables_gradient_is_never_stored_whole():
+    def step(table, words, dy):
+        gradient = ops.contiguous(og.grad(lambda t: (t[words] * dy).sum())(table))
+        return table - gradient, (gradient * gradient).sum()
+
+    words = np.random.default_rng(0).integers(-30, 30, (4, 25))
+    arrays = normal(3000, 40), words, normal(4, 25, 40)
+    assert plan_of(step, *arrays).arena_bytes < arrays[0].nbytes / 5
+    assert_close(compiled(step, *arrays), interpreted(step, *arrays))
+    assert_same_bits(compiled(step, *arrays)[0], compiled(step, *arrays, disable=["tables"])[0])

@@ -111,7 +111,7 @@ class _Writer:
         for index in k.range(0, k.word("depth")):
             columns = [(panel + index * b_step + x * lanes).load(lanes) for x in range(width)]
             offset = Pointer.at(a_step, I64)[index] if is_tabled else index * a_step
-            if width == tile_vectors(k.target) and is_tabled:
+            if is_tabled:
                 (ahead + offset).prefetch()
             for row, totals in zip(rows, sums, strict=True):
                 factor = row[offset].splat(lanes)

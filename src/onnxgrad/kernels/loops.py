@@ -51,8 +51,6 @@ class LoopNest:
     window: tuple[int, ...]  #: The inner extents, if they are so small that they are unrolled.
     unroll: int  #: Vectors at a time; 0 for scalar code.
     tail: int  #: The same for what is left of a row after whole steps, under a mask.
-    #: Its rows are long. The processor's own prefetching falls behind when a loop computes much.
-    streams: bool
     is_epilogue: bool
 
     @property
@@ -72,15 +70,16 @@ class _Place(NamedTuple):
     cursors: dict[int, Any]  #: For each operand, a pointer or (if it is an index) its value.
     lanes: int = 1
     mask: Vec | None = None
+    leads: bool = True  #: False in an unrolled window, except at the tap that is furthest on.
 
 
 class _Writer:
     def __init__(self, nest: LoopNest, k: Kernel) -> None:
         self.nest, self.k = nest, k
         self.steps, self.schedule = nest.program.steps, nest.schedule
-        self.vector = k.target.lanes(F32) if nest.unroll else 1
-        self.narrow = self.vector * nest.tail
-        self.widths = sorted({self.vector * max(nest.unroll, 1), self.narrow}, reverse=True)
+        vector = k.target.lanes(F32) if nest.unroll else 1
+        self.narrow = vector * nest.tail
+        self.widths = sorted({vector * max(nest.unroll, 1), self.narrow}, reverse=True)
         self._words: dict[str, Vec] = {}
         self.inner_range: tuple[Any, Any] = (0, 0)
 
@@ -185,9 +184,14 @@ class _Writer:
         if axis == self.nest.inner_axes:
             yield from self._lane_blocks(place) if self.nest.lanes_inner else [place]
             return
+        if window := self.nest.window:
+            for tap in range(window[axis]):
+                moved = self._moved(place, f"inner{axis}", self.k.constant(tap))
+                leads = place.leads and tap == window[axis] - 1
+                yield from self._inner_places(moved._replace(leads=leads), axis + 1)
+            return
         bounds = (0, self.k.word(f"inner{axis}")) if axis else self.inner_range
-        unrolled = self.nest.window and map(self.k.constant, range(self.nest.window[axis]))
-        for index in unrolled or self.k.range(*bounds):
+        for index in self.k.range(*bounds):
             yield from self._inner_places(self._moved(place, f"inner{axis}", index), axis + 1)
 
     def _settle(self, known: dict[int, Vec], place: _Place, within: int, stage: int) -> None:
@@ -265,10 +269,15 @@ class _Writer:
             cursor = Ramp(cursor, lanes)
         elif lanes > 1 and (scattered or access.source is not Source.MEMORY):
             cursor += self.k.iota(lanes)
-        elif lanes > self.vector and self.nest.streams:
+        elif lanes > 1 and place.leads and self._streams(access):
             for offset in range(0, lanes * cursor.dtype.itemsize, ALIGNMENT):
                 (cursor.cast(U8) + (PREFETCH_BYTES + offset)).prefetch()
         return cursor, max(lanes, cursor.lanes)
+
+    def _streams(self, access: Access) -> bool:
+        """Whether each element is new. The processor's own prefetching falls behind such data."""
+        nest = self.nest
+        return bool(access.varies & (ROW if nest.window else ROW | INNER)) or not nest.row_axes
 
     def _step(self, operand: int) -> int:
         return self.nest.accesses[operand].step or 1

@@ -9,10 +9,11 @@ import numpy as np
 
 from onnxgrad import ops
 from onnxgrad.dtypes import widened
-from onnxgrad.ir import TensorType
+from onnxgrad.ir import TensorType, same
 from onnxgrad.ops.base import Composite, Gradients, canonical_axes, check_axes
 from onnxgrad.ops.lazy import Axes, Tensor
 from onnxgrad.ops.promotion import promote
+from onnxgrad.ops.reductions import reduced_shape
 
 
 @dataclass(frozen=True)
@@ -78,19 +79,41 @@ class Standardize(Rowwise):
     epsilon: float
     centered: bool = True
 
-    def _deviation_and_scale(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def deviation_and_scale(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # Two passes: the mean of squares less the squared mean would cancel.
         deviation = x - self.average(x) if self.centered else x
         return deviation, 1 / ops.sqrt(self.average(deviation * deviation) + self.epsilon)
 
     def decompose(self, x: Tensor) -> Tensor:
-        deviation, scale = self._deviation_and_scale(x)
+        deviation, scale = self.deviation_and_scale(x)
         return deviation * scale
 
     def vjp(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        _, scale = self._deviation_and_scale(x)  # Merged with the forward pass's own.
+        _, scale = self.deviation_and_scale(x)  # Merged with the forward pass's own.
         tangent = dy - y * self.average(dy * y)
         return ((tangent - self.average(dy) if self.centered else tangent) * scale,)
+
+
+@dataclass(frozen=True)
+class ScaledStandardize(Composite):
+    """`standardize(x) * scale`, where the scale is the same all along the axes: a batch norm's.
+
+    Two sums then serve the gradients of x, the scale and a bias.
+    """
+
+    standardize: Standardize
+
+    def infer(self, x: TensorType, scale: TensorType) -> TensorType:
+        return x
+
+    def decompose(self, x: Tensor, scale: Tensor) -> Tensor:
+        return self.standardize.apply(x) * scale
+
+    def vjp(self, dy: Tensor, y: Tensor, x: Tensor, scale: Tensor) -> Gradients:
+        op = self.standardize
+        (_, factor), unit, count = op.deviation_and_scale(x), op.apply(x), ops.count(x, op.axes)
+        along = op.total(dy * unit)
+        return (dy - unit * (along / count) - op.total(dy) / count) * (factor * scale), along
 
 
 def _in_full_precision(op: type[Rowwise], x: Any, axis: Axes, *fields: Any) -> Tensor:
@@ -112,11 +135,22 @@ def standardize(x: Any, axis: Axes = -1, epsilon: float = 1e-5, centered: bool =
     return _in_full_precision(Standardize, x, axis, float(epsilon), centered)
 
 
+def _is_one_a_group(scale: Any, y: Tensor, axes: tuple[int, ...]) -> bool:
+    if not isinstance(scale, Tensor) or scale.dtype != y.dtype or scale.ndim > y.ndim:
+        return False
+    pairs = zip(reversed(scale.shape), reversed(reduced_shape(y.shape, axes)), strict=False)
+    return all(same(a, 1) or same(a, b) for a, b in pairs)
+
+
 def layer_norm(
     x: Any, scale: Any = None, bias: Any = None, axis: Axes = -1, epsilon: float = 1e-5
 ) -> Tensor:
     y = standardize(x, axis, epsilon)
-    y = y if scale is None else y * scale
+    if isinstance(op := y.value.op, Standardize) and _is_one_a_group(scale, y, op.axes):
+        spread = ops.broadcast_to(scale, reduced_shape(y.shape, op.axes))
+        y = ScaledStandardize(op).apply(Tensor(y.value.inputs[0]), spread)
+    elif scale is not None:
+        y = y * scale
     return y if bias is None else y + bias
 
 

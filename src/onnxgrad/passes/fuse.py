@@ -48,6 +48,7 @@ from onnxgrad.ops import (
     View,
 )
 from onnxgrad.passes.patterns import is_unit, significant
+from onnxgrad.passes.tables import is_spread
 
 MAX_MEMBERS = 48  #: Keeps compilation quick and values in registers.
 CHEAP = 2  #: The cost up to which a value is computed again rather than stored.
@@ -222,8 +223,7 @@ class _Grouping:
             stores = {use.group for use in uses if use.way is not _Way.DIRECT}
             groups = [group for group in groups if group not in stores]
         elif not (
-            isinstance(op, Elementwise)
-            and op.cost <= CHEAP
+            ((isinstance(op, Elementwise) and op.cost <= CHEAP) or is_spread(value))
             and direct
             and len(groups) > 1
             and all(group.repeated < MAX_REPEATED for group in groups)

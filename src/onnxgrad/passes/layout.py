@@ -13,6 +13,7 @@ from onnxgrad.ir import Graph, Rule, Value, hint, map_body, rebuild, rewrite, ru
 from onnxgrad.ops import (
     Broadcast,
     Concat,
+    Contiguous,
     Dot,
     Elementwise,
     Fold,
@@ -220,6 +221,22 @@ def _keep_only_padded(graph: Graph) -> Graph:
     return rebuild(graph, visit)
 
 
+def _pin_shared_reductions(graph: Graph) -> Graph:
+    """A pooled image that is stored anyway is used without its windows' axes, like any other.
+
+    Otherwise some of its users would keep those axes, and could not fuse with the rest.
+    """
+
+    def visit(old: Value, inputs: list[Value]) -> Value:
+        new = old.with_inputs(inputs)
+        match old:
+            case Value(Reshape(), [Value(Reduce((_, _, *_)))]) if graph.uses[old] > 1:
+                return Contiguous()(new) if len(significant(old.type.shape)) > 2 else new
+        return new
+
+    return rebuild(graph, visit)
+
+
 RULES: list[Rule] = [
     *simplify.RULES,
     draw_masks_in_place,
@@ -235,4 +252,7 @@ def choose_layouts(graph: Graph) -> Graph:
     graph = rewrite(
         graph, [simplify.remove_identity, simplify.merge_views, absorb_operand_transposes]
     )
-    return _keep_only_padded(rewrite(_absorb_result_transposes(graph), RULES))
+    graph = _absorb_result_transposes(graph)
+    if any(isinstance(value.op, Windows) for value in graph.nodes):
+        graph = _pin_shared_reductions(rewrite(graph, [x for x in RULES if x is not sink_reshapes]))
+    return _keep_only_padded(rewrite(graph, RULES))

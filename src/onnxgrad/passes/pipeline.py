@@ -7,7 +7,7 @@ from functools import partial
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import Graph, Rule, rewrite
 from onnxgrad.names import listed
-from onnxgrad.passes import expand
+from onnxgrad.passes import expand, tables
 from onnxgrad.passes.attention import tile_attention
 from onnxgrad.passes.fuse import fuse
 from onnxgrad.passes.layout import choose_layouts
@@ -42,6 +42,7 @@ PASSES = (
     Pass("attention", _rules(tile_attention), _unchanged),
     Pass("decompose", _rules(expand.decompose, expand.drop_markers, expand.widen_halves)),
     Pass("layout", choose_layouts, _unchanged),
+    Pass("tables", _rules(tables.compact_tables, tables.leave_tables_spread), _unchanged),
     Pass("legalise", _rules(legalise_products)),
     Pass("fuse", fuse, partial(fuse, enabled=False)),
     Pass("order", reorder, _unchanged),

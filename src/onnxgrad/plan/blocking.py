@@ -26,6 +26,7 @@ STAGED_ROWS = 48
 PACK_COST, FETCH_COST, ROUND_COST = 6, 0.1, 1.5
 #: The share of a tile's time by which the last thread is expected to be late.
 STRAGGLER = 0.1
+PAIRS = TILE_ROWS // 2
 
 
 class Sizes(NamedTuple):
@@ -52,16 +53,19 @@ def blocked(
     launch.cut("depth", depth, part)
     wanted = machine.tiles_for(batches * (rows + TILE_ROWS) * depth * ceil_div(columns, lanes))
     launch.cut("batch", batches, even_span(batches, ceil_div(wanted, launch.tiles)))
+    # Threads that keep to their own rows need nothing from each other's caches.
+    by_rows = is_packed and rows >= 2 * TILE_ROWS * machine.threads
     across, down = _grid(
         ceil_div(columns, lanes) * lanes / width,
-        ceil_div(rows, TILE_ROWS),
+        rows / TILE_ROWS,
         max(target.cache_bytes // (steps * width * itemsize), 1),
         (0 if is_packed else PACK_COST, ROUND_COST if kernel.paired else FETCH_COST),
         ceil_div(wanted, launch.tiles),
         machine.threads // math.gcd(machine.threads, launch.tiles),
+        by_rows,
     )
     span = even_span(columns, across, width)
-    launch.cut("row", rows, even_span(rows, down, TILE_ROWS))
+    launch.cut("row", rows, even_span(rows, down, 2))
     launch.cut("column", columns, span)
     launch.arguments["band"] = round_up(ceil_div(BAND, span), TILE_ROWS)
     launch.scratch = BOX_BYTES + (0 if is_packed else steps * span * itemsize)
@@ -80,11 +84,12 @@ def blocked(
 @functools.lru_cache(4096)
 def _grid(
     panels: float,
-    strips: int,
+    strips: float,
     most_panels: int,
     costs: tuple[float, float],
     wanted: int,
     threads: int,
+    by_rows: bool,
 ) -> tuple[int, int]:
     """The tiles across and down with which the last thread finishes soonest.
 
@@ -92,8 +97,11 @@ def _grid(
     """
 
     def time(across: int, down: int) -> float:
-        width, height = min(math.ceil(panels / across), panels), ceil_div(strips, down)
-        tiles = math.ceil(panels / width) * ceil_div(strips, height)
+        width, height = (
+            min(math.ceil(panels / across), panels),
+            math.ceil(strips / down * PAIRS) / PAIRS,
+        )
+        tiles = math.ceil(panels / width) * math.ceil(strips / height - 1e-9)
         one = width * height + costs[0] * width + costs[1] * height
         return one * (ceil_div(tiles, min(threads, wanted)) + STRAGGLER * (wanted > 1))
 
@@ -101,6 +109,6 @@ def _grid(
     grids = [
         (across, down)
         for across in range(fewest, min(math.ceil(panels), fewest + wanted - 1) + 1)
-        for down in range(1, min(strips, ceil_div(wanted, across)) + 1)
+        for down in range(1, min(math.ceil(strips), ceil_div(wanted, across)) + 1)
     ]
-    return min(grids, key=lambda grid: time(*grid))
+    return min(grids, key=lambda grid: (by_rows and grid[1] % threads != 0, time(*grid)))

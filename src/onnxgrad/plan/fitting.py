@@ -147,7 +147,7 @@ def fit_loops(
     unroll = _unroll(program, accesses, streams, target) if loops.lane else 0
     shape = len(loops.rows), len(loops.inner), loops.lanes_inner, _window(program, loops)
     tail = _tail(loops, unroll, target)
-    kernel = LoopNest(program, accesses, *shape, unroll, tail, streams, is_epilogue)
+    kernel = LoopNest(program, accesses, *shape, unroll, tail, is_epilogue)
     named = [(f"row{n}", axis) for n, axis in enumerate(loops.rows)]
     named += [(f"inner{n}", axis) for n, axis in enumerate(loops.inner)]
     arguments = {name: axis.extent for name, axis in named}
