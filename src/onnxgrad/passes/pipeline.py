@@ -61,5 +61,6 @@ def optional_passes(names: Iterable[str]) -> frozenset[str]:
     chosen = frozenset([names] if isinstance(names, str) else names)
     optional = [step.name for step in PASSES if step.instead]
     if unknown := chosen.difference(optional):
-        raise ArgumentError(f"{listed(unknown)} cannot be switched off, unlike {listed(optional)}")
+        others = ", ".join(map(repr, optional))
+        raise ArgumentError(f"{listed(unknown)} cannot be switched off, unlike {others}")
     return chosen
