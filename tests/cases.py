@@ -11,13 +11,13 @@ import numpy as np
 
 import onnxgrad as og
 from onnxgrad import ops
-from onnxgrad.onnx_io.definitions.cumulative import accumulate
 from onnxgrad.ops import transcendental
 from onnxgrad.ops.determinant import det
 from onnxgrad.ops.einsum import einsum
 from onnxgrad.ops.fourier import fft, inverse_fft
 from onnxgrad.ops.scattering import scatter
 from onnxgrad.ops.sorting import top_k
+from onnxgrad.transforms.prefixes import accumulate
 
 ROWS = np.array([[3, 0], [-1, 3], [2, 2]])
 ALONG = np.array([[2, 0, 1, 1, 0], [1, 1, 1, 2, 0]])

@@ -316,9 +316,9 @@ def test_scan_takes_plain_numbers_and_keys_in_any_order():
     "mistake",
     [
         lambda: og.scan(lambda state, _: (state, None), 0, length=-1),
-        lambda: og.arange(2.5),
+        lambda: og.arange("2"),
         lambda: og.pad(np.ones(2, "i1"), [(1, 1)], 300),
-        lambda: og.pad(V, 1),
+        lambda: og.pad(V, [(1, 1)] * 5),
         lambda: og.zeros((2**40, 2**40)).numpy(),
         lambda: og.tensor([1], "foo"),
         lambda: og.shrink(V, None),

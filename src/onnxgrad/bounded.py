@@ -10,8 +10,10 @@ V = TypeVar("V")
 
 
 class BoundedCache(Generic[K, V]):
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    """Its keys weigh at most `capacity` together, but for the newest, which always stays."""
+
+    def __init__(self, capacity: int, weigh: Callable[[K], int] = lambda _: 1) -> None:
+        self._room, self._weigh = capacity, weigh
         self._items: OrderedDict[K, V] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -25,9 +27,10 @@ class BoundedCache(Generic[K, V]):
 
     def put(self, key: K, item: V) -> V:
         with self._lock:
+            self._room -= 0 if key in self._items else self._weigh(key)
             self._items[key] = item
-            if len(self._items) > self._capacity:
-                self._items.popitem(last=False)
+            while self._room < 0 and len(self._items) > 1:
+                self._room += self._weigh(self._items.popitem(last=False)[0])
         return item
 
     def get_or_make(self, key: K, make: Callable[[], V]) -> V:

@@ -11,6 +11,7 @@ from onnxgrad.model import Model
 from onnxgrad.nn import saving
 from onnxgrad.onnx_io.network import Statistic, Weight
 from onnxgrad.ops import Parameter, context
+from onnxgrad.transforms import tree
 
 
 class Buffer(Parameter):
@@ -36,6 +37,11 @@ class Module:
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and tree.is_data(value):
+            raise ArgumentError(
+                f"{name!r} is a parameter, and would stop being one: use its `assign`, or set an "
+                "og.Parameter"
+            )
         if name in vars(self) and any(any(members(x)) for x in (vars(self)[name], value)):
             context.edits[0] += 1  # What was traced with the old layer is outdated.
         super().__setattr__(name, value)

@@ -48,6 +48,7 @@ from onnxgrad.ops.arithmetic import (
     subtract,
     truncated_divide,
 )
+from onnxgrad.ops.arranging import argsort, nonzero, repeat, roll, sort, split_at, tile
 from onnxgrad.ops.attention import Attention
 from onnxgrad.ops.base import (
     Composite,
@@ -99,6 +100,7 @@ from onnxgrad.ops.leaves import (
     constant,
     extents,
     full,
+    full_like,
     literal,
     ones,
     ones_like,
@@ -130,6 +132,7 @@ from onnxgrad.ops.logic import (
     with_gradient_of,
 )
 from onnxgrad.ops.losses import huber, l1, mse
+from onnxgrad.ops.matrices import diagonal, dot, eye, outer, tensordot, trace, tril, triu
 from onnxgrad.ops.normalization import (
     Softmax,
     Standardize,
@@ -141,6 +144,19 @@ from onnxgrad.ops.normalization import (
     standardize,
 )
 from onnxgrad.ops.parameter import Parameter
+from onnxgrad.ops.pointwise import (
+    around,
+    elu,
+    isinf,
+    log2,
+    log10,
+    logaddexp,
+    logical_and,
+    logical_not,
+    logical_or,
+    square,
+    trunc,
+)
 from onnxgrad.ops.pooling import average_pool, max_pool, sum_pool
 from onnxgrad.ops.products import Contraction, Dot, contract, matmul
 from onnxgrad.ops.promotion import broadcast, broadcast_shapes, promote
@@ -160,8 +176,10 @@ from onnxgrad.ops.reductions import (
 )
 from onnxgrad.ops.shifts import shift_left, shift_right
 from onnxgrad.ops.static import carries_gradient, is_static, static_value
+from onnxgrad.ops.statistics import logsumexp, norm, reduce_all, reduce_any, std, var
 from onnxgrad.ops.subscripts import pick, slice_like_python, subscript
 from onnxgrad.ops.transcendental import Erf, Sqrt, cos, erf, exp, log, log1p, sin, sqrt, tanh
+from onnxgrad.ops.updates import At
 from onnxgrad.ops.views import (
     Alias,
     Broadcast,

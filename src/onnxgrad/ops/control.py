@@ -30,6 +30,8 @@ class Call(MultiOp):
     """Applies `body`, whose symbolic extents take the values that the arguments give them."""
 
     body: Graph
+    #: Whether the body is traced once for many calls, rather than built anew for each.
+    is_reused: bool = True
 
     def bind(self, binding: Binding) -> Call:
         return self  # The body's symbols are its own.

@@ -78,9 +78,16 @@ class Concat(TensorOp):
         return Concat(self.axis + 1).apply(*parts)
 
 
-def pad(x: Any, widths: Sequence[tuple[Extent, Extent]], fill: float = 0) -> Tensor:
-    """Add (before, after) elements along each axis. A negative width removes elements."""
+def pad(x: Any, widths: Any, fill: float = 0) -> Tensor:
+    """Add (before, after) elements along each axis. A negative width removes elements.
+
+    One number, or one pair, serves all axes.
+    """
     y = as_tensor(x)
+    if not isinstance(widths, Sequence):
+        widths = [(widths, widths)] * y.ndim
+    elif len(widths) == 2 and not isinstance(widths[0], Sequence):
+        widths = [widths] * y.ndim
     pairs = isinstance(widths, Sequence) and all(
         isinstance(x, Sequence) and len(x) == 2 for x in widths
     )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import numpy as np
 
 from onnxgrad import ops
 from onnxgrad.dtypes import Array, DType
-from onnxgrad.errors import ArgumentError, ShapeError, TraceError
+from onnxgrad.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from onnxgrad.ir import Extent, Shape, TensorType, Value
 
 Axes = int | Sequence[int] | None
@@ -37,16 +38,26 @@ def _reduction(name: str) -> Callable[..., Tensor]:
         *,
         dtype: Any = None,
         out: None = None,
+        **options: Any,
     ) -> Tensor:
         """`dtype` and `out` are what NumPy passes when it is given a tensor."""
         if out is not None:
             raise ArgumentError("a tensor cannot be written to `out`")
         result: Tensor = getattr(ops, name)(
-            self if dtype is None else self.astype(dtype), axis, keepdims
+            self if dtype is None else self.astype(dtype), axis, keepdims, **options
         )
         return result
 
     return reduce
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop("out", None) is not None:
+            raise ArgumentError("a tensor cannot be written to `out`")
+        return getattr(ops, name)(self, *args, **kwargs)
+
+    return method
 
 
 def _listed(arguments: tuple[Any, ...]) -> Any:
@@ -62,6 +73,9 @@ class Tensor:
 
     #: Computes a value. The runtime fills this in.
     reader: ClassVar[Callable[[Value], Array]]
+    #: They are loops, so `transforms` fills them in.
+    cumsum: ClassVar[Callable[..., Tensor]]
+    cumprod: ClassVar[Callable[..., Tensor]]
 
     def __init__(self, value: Value) -> None:
         self._value = value
@@ -104,8 +118,31 @@ class Tensor:
     def numpy(self) -> Array:
         return Tensor.reader(self.value).copy()
 
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Of a copy: not every library honours a read-only flag."""
+        if copy is False:
+            raise BufferError("a tensor is immutable, so it shares no memory")
+        return np.asarray(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The contents, not the graph."""
+        return ops.tensor, (np.asarray(self),)
+
+    def __str__(self) -> str:
+        """The contents, as NumPy shows them. A traced tensor has none."""
+        with suppress(TraceError):
+            if ops.context.trace.get() is None:
+                return str(self.numpy())
+        return repr(self)
+
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        return format(self.item(), spec) if spec else str(self)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -117,6 +154,14 @@ class Tensor:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise DTypeError(f"only one integer can be an index or a count, not {self.type}")
+        return int(self)
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -154,6 +199,15 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return ops.negative(self)
 
+    def __pos__(self) -> Tensor:
+        return Tensor(self.value)
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
+
     def __abs__(self) -> Tensor:
         return ops.absolute(self)
 
@@ -162,6 +216,13 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         return ops.subscript(self, key)
+
+    def __setitem__(self, key: Any, new: Any) -> None:
+        raise ArgumentError("a tensor is immutable; x.at[key].set(y) gives an updated one")
+
+    @property
+    def at(self) -> ops.At:
+        return ops.At(Tensor(self.value))
 
     def astype(self, dtype: Any) -> Tensor:
         return ops.cast(self, dtype)
@@ -176,6 +237,13 @@ class Tensor:
     def T(self) -> Tensor:
         return ops.transpose(self)
 
+    @property
+    def mT(self) -> Tensor:
+        return ops.swapaxes(self, -1, -2)
+
+    def ravel(self) -> Tensor:
+        return ops.reshape(self, self.size)
+
     def swapaxes(self, a: int, b: int) -> Tensor:
         return ops.swapaxes(self, a, b)
 
@@ -189,3 +257,15 @@ class Tensor:
     prod = _reduction("reduce_prod")
     argmax = _reduction("argmax")
     argmin = _reduction("argmin")
+    any = _reduction("reduce_any")
+    all = _reduction("reduce_all")
+    var = _reduction("var")
+    std = _reduction("std")
+
+    flatten, copy = ravel, __pos__
+    clip = _method("clip")
+    round = __round__ = _method("around")
+    dot = _method("dot")
+    repeat = _method("repeat")
+    diagonal = _method("diagonal")
+    nonzero = _method("nonzero")

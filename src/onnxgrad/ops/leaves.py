@@ -145,12 +145,17 @@ def ones(shape: Extent | Sequence[Extent], dtype: Any = F32) -> Tensor:
     return full(shape, 1, dtype)
 
 
-def zeros_like(x: Tensor) -> Tensor:
-    return full(x.shape, 0, x.dtype)
+def zeros_like(x: Any, dtype: Any = None) -> Tensor:
+    return full_like(x, 0, dtype)
 
 
-def ones_like(x: Tensor) -> Tensor:
-    return full(x.shape, 1, x.dtype)
+def ones_like(x: Any, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+def full_like(x: Any, number: float, dtype: Any = None) -> Tensor:
+    like = x if isinstance(x, Tensor) else tensor(x)
+    return full(like.shape, number, like.dtype if dtype is None else dtype)
 
 
 def arange(length: Extent) -> Tensor:

@@ -69,8 +69,9 @@ def _first_few(x: Tensor, count: int, axis: int, descending: bool) -> Tensor:
     return -ops.concatenate(best, axis) & (2**32 - 1)
 
 
-def top_k(x: Tensor, k: Extent, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+def top_k(x: Any, k: Extent, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest or smallest elements in order, and their indices."""
+    x = ops.as_tensor(x)
     axis = canonical_axis(axis, x.ndim)
     ranking = Ranking(axis, k, largest)
     ranking.infer(x.type)

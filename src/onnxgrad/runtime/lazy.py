@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+import threading
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +14,24 @@ from onnxgrad import ops
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.errors import TraceError
-from onnxgrad.ir import Graph, Input, MultiOp, Result, Value, close, topological
-from onnxgrad.ops import Bundle, Call, Constant, Tensor, context
+from onnxgrad.ir import Graph, Input, MultiOp, Result, Value, close, hint, topological
+from onnxgrad.ops import Broadcast, Bundle, Call, Constant, Scan, Tensor, View, context
 from onnxgrad.ops.questions import trace_inputs
 from onnxgrad.runtime.debug import make_executable
 from onnxgrad.runtime.engine import current_engine
 from onnxgrad.runtime.executable import Executable
 from onnxgrad.runtime.program import Program
 
+_Plans = BoundedCache[tuple[Any, ...], Executable]
 #: By structure, so that a loop which builds the same graph again and again compiles it once.
-_programs: BoundedCache[tuple[Graph, frozenset[str]], Program] = BoundedCache(128)
-_executables: BoundedCache[tuple[Any, ...], Executable] = BoundedCache(256)
+#: It holds up to 128 graphs, and fewer if they are large.
+_programs: BoundedCache[tuple[Graph, frozenset[str], bool], tuple[Program, _Plans]] = BoundedCache(
+    128 * 400, lambda key: max(len(key[0].nodes), 400)
+)
+#: Threads may share values, and one must not let go of what another is copying.
+_history = threading.RLock()
+#: In elements: up to this mean and this largest size, a graph's values count as small.
+_SMALL_MEAN, _SMALL_LARGEST = 1 << 16, 1 << 24
 
 
 def read(value: Value) -> Array:
@@ -39,9 +49,13 @@ def read(value: Value) -> Array:
                 "this tensor was made while a function was traced, and has no contents"
             )
         # A call has a compiled program of its own, and all of its results come at once.
-        for call in [x for x in pending if isinstance(x.op, Call) and not _is_known(x)]:
-            _compute(call.inputs)
-            _keep(call, _run(call.op.body, list(map(_contents, call.inputs))))  # type: ignore[attr-defined]
+        with _history:
+            calls = [(x, x.op, x.inputs) for x in pending if isinstance(x.op, Call)]
+        del pending  # Or every value would look as if something held it.
+        for call, op, given in calls:
+            if not _is_known(call):
+                _compute(given)
+                _keep(call, _run(op.body, list(map(_contents, given)), op.is_reused))
         _compute([value])
     return _contents(value)
 
@@ -60,21 +74,60 @@ def _contents(value: Value) -> Array:
 
 def _compute(values: Sequence[Value]) -> None:
     if wanted := list(dict.fromkeys(x for x in values if not _is_known(x))):
-        graph, leaves = close([], wanted, _is_known)
+        with _history:
+            wanted += _held(wanted)
+            graph, leaves = close([], wanted, _is_known)
         for value, array in zip(wanted, _run(graph, list(map(_contents, leaves))), strict=True):
             _keep(value, array)
 
 
-def _run(graph: Graph, arrays: list[Array]) -> list[Array]:
+def _held(wanted: list[Value]) -> list[Value]:
+    """The values on the way to `wanted` that a tensor or another graph holds, for a later read.
+
+    CPython's reference counts tell. A miscount could cost time, but never change a result.
+    """
+    values = [*topological(wanted, _is_known), object()]
+    uses = Counter([id(x) for y in values if isinstance(y, Value) for x in y.inputs])
+    *counts, unheld = [sys.getrefcount(x) - uses[id(x)] for x in values]
+    held = [x for x, count in zip(values, counts, strict=False) if count > unheld]
+    roots = set(wanted)
+    return [x for x in held if isinstance(x, Value) and x not in roots and _is_worth_keeping(x)]
+
+
+def _is_worth_keeping(value: Value) -> bool:
+    if _is_known(value) or isinstance(value.op, MultiOp | Broadcast):
+        return False
+    while isinstance(value.op, View):
+        value = value.inputs[0]
+    return bool(value.inputs) and not _is_known(value)
+
+
+def _run(graph: Graph, arrays: list[Array], is_reused: bool = False) -> list[Array]:
     engine, shapes = current_engine(), tuple([array.shape for array in arrays])
-    program = _programs.get_or_make(
-        (graph, engine.disabled), lambda: Program(graph, (), engine.disabled)
-    )
-    key = (program, shapes, engine)
-    executable = _executables.get_or_make(
-        key, lambda: make_executable(program.plan(shapes, engine), engine)
+
+    def make() -> tuple[Program, _Plans]:
+        unfused = {"fuse"} if not is_reused and _is_small(graph) else set()
+        return Program(graph, (), engine.disabled | unfused), BoundedCache(32)
+
+    program, plans = _programs.get_or_make((graph, engine.disabled, is_reused), make)
+    executable = plans.get_or_make(
+        (shapes, engine), lambda: make_executable(program.plan(shapes, engine), engine)
     )
     return executable(arrays)
+
+
+def _is_small(graph: Graph) -> bool:
+    """Whether each op takes less time to run on its own than Python took to record it.
+
+    Such a graph is not fused. It then needs only the few kernels of single ops, where every new
+    mix of ops would have to be compiled, and its code kept for good.
+    """
+    if any(
+        isinstance(x.op, Scan) or (isinstance(x.op, Call) and x.op.is_reused) for x in graph.nodes
+    ):
+        return False
+    sizes = [hint(x.type.size) for x in graph.nodes]
+    return sum(sizes) <= _SMALL_MEAN * len(sizes) and max(sizes, default=0) <= _SMALL_LARGEST
 
 
 def _keep(value: Value, data: Any) -> None:
@@ -82,7 +135,5 @@ def _keep(value: Value, data: Any) -> None:
     value.data = data
     if context.differentiating.get():
         return
-    if isinstance(value.op, MultiOp):
-        value.op, value.inputs = Bundle(), ()
-    else:
-        value.op, value.inputs = Constant(data), ()
+    with _history:
+        value.op, value.inputs = Bundle() if isinstance(value.op, MultiOp) else Constant(data), ()

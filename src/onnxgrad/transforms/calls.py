@@ -11,7 +11,7 @@ from onnxgrad import ops
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ir import TensorType
-from onnxgrad.ops import Call, Parameter, Tensor, context
+from onnxgrad.ops import Call, Tensor, context
 from onnxgrad.transforms import tree
 from onnxgrad.transforms.tracing import Specialisations, Traced, trace
 
@@ -29,7 +29,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def jitted(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree.flatten((args, kwargs))
-        places = [place for place, leaf in enumerate(leaves) if _is_data(leaf)]
+        places = [place for place, leaf in enumerate(leaves) if tree.is_data(leaf)]
         tensors = [ops.as_tensor(leaves[place]) for place in places]
 
         def on_tensors(*data: Tensor) -> Any:
@@ -64,17 +64,12 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return jitted
 
 
-def _is_data(leaf: Any) -> bool:
-    """A parameter is passed as itself: it is read afresh at each call, and may be assigned to."""
-    return tree.is_array(leaf) and not isinstance(leaf, Parameter)
-
-
 def _identity(leaf: Any) -> tuple[Any, ...]:
     return (float, leaf.hex()) if isinstance(leaf, float) else (type(leaf), leaf)
 
 
 def _signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
-    signature = tuple([(x.dtype, x.ndim) if _is_data(x) else _identity(x) for x in leaves])
+    signature = tuple([(x.dtype, x.ndim) if tree.is_data(x) else _identity(x) for x in leaves])
     try:
         hash(signature)
     except TypeError as error:

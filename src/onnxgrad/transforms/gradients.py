@@ -115,5 +115,5 @@ def _computed_together(items: list[Any], start: int) -> list[Any]:
         return items
     values = [x.value for x in items if isinstance(x, Tensor)]
     graph, free = close([], values, lambda x: x.serial < start or isinstance(x.op, Constant))
-    results = map(Tensor, Call(graph).results(*free))
+    results = map(Tensor, Call(graph, is_reused=False).results(*free))
     return [next(results) if isinstance(x, Tensor) else x for x in items]

@@ -41,7 +41,7 @@ class Traced:
 
     def refuse_writes(self, transform: str) -> None:
         if self.written:
-            raise TraceError(f"{self.written[0]} cannot be assigned to inside {transform}")
+            raise TraceError(f"{self.written[0]!r} cannot be assigned to inside {transform}")
 
 
 def trace(

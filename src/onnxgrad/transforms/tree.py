@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxgrad.ops import Tensor
+from onnxgrad.ops import Parameter, Tensor
 
 #: None for a leaf, else (container type, keys, children).
 Structure: TypeAlias = tuple[Any, tuple[Hashable, ...], tuple[Any, ...]] | None
@@ -58,6 +58,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | np.ndarray | np.generic)
+
+
+def is_data(leaf: Any) -> bool:
+    """An array or a tensor that will never change, as a parameter may."""
+    return is_array(leaf) and not isinstance(leaf, Parameter)
 
 
 def in_order_of(model: Any, tree: Any) -> Any:

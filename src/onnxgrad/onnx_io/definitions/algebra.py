@@ -20,5 +20,4 @@ def einstein_sum(first: Tensor, *rest: Tensor, equation: str) -> Tensor:
 def eye_like(x: Tensor, k: int, dtype: int | None = None) -> Tensor:
     if x.ndim != 2:
         raise ShapeError(f"{x.type} is not a matrix")
-    diagonal = ops.positions(x.shape, 1) - ops.positions(x.shape, 0) == k
-    return diagonal.astype(x.dtype if dtype is None else element_type(dtype))
+    return ops.eye(x.shape[0], x.shape[1], k, x.dtype if dtype is None else element_type(dtype))

@@ -159,8 +159,7 @@ def thresholded_relu(x: Tensor, alpha: float) -> Tensor:
 
 @onnx_op("Elu")
 def elu(x: Tensor, alpha: float) -> Tensor:
-    # The inner choice keeps exp finite on the side that is not taken, and so its gradient too.
-    return ops.where(x > 0, x, alpha * transcendental.expm1(ops.where(x > 0, 0, x)))
+    return ops.elu(x, alpha)
 
 
 @onnx_op("Selu")

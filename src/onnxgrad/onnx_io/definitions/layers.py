@@ -8,10 +8,10 @@ from onnxgrad import ops
 from onnxgrad.dtypes import widened
 from onnxgrad.errors import ArgumentError, UnsupportedError
 from onnxgrad.onnx_io.definitions.operands import number
-from onnxgrad.onnx_io.definitions.reductions import root
 from onnxgrad.onnx_io.network import Statistic
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.ops import Tensor, canonical_axis, channels, context
+from onnxgrad.ops.statistics import root
 
 onnx_op("MatMul")(ops.matmul)
 

@@ -8,22 +8,11 @@ from onnxgrad.dtypes import F64, FLOATS, widened
 from onnxgrad.onnx_io.definitions.operands import ints
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.ops import Tensor
-from onnxgrad.ops.normalization import peak
+from onnxgrad.ops.statistics import root
 
 
 def _real(x: Tensor) -> Tensor:
     return x.astype(widened(x.dtype) if x.dtype in FLOATS else F64)
-
-
-def root(squares: Tensor) -> Tensor:
-    """The square root, with a gradient of 0 at 0, where that of a norm would be 0 / 0."""
-    return ops.where(squares == 0, 0, ops.sqrt(ops.where(squares == 0, 1, squares)))
-
-
-def _log_sum_exp(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    top = peak(_real(x), axes)
-    top = ops.where(ops.isfinite(top), top, 0)
-    return ops.log(ops.exp(x - top).sum(axes, keepdims=True)) + top
 
 
 #: Each keeps the reduced axes.
@@ -31,7 +20,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, tuple[int, ...]], Tensor]] = {
     "ReduceL1": lambda x, axes: abs(x).sum(axes, True),
     "ReduceL2": lambda x, axes: root((_real(x) ** 2).sum(axes, True)),
     "ReduceLogSum": lambda x, axes: ops.log(_real(x).sum(axes, True)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": lambda x, axes: ops.logsumexp(_real(x), axes, True),
     "ReduceMax": lambda x, axes: x.max(axes, True),
     "ReduceMean": lambda x, axes: _real(x).mean(axes, True),
     "ReduceMin": lambda x, axes: x.min(axes, True),

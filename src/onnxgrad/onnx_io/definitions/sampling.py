@@ -8,9 +8,9 @@ from onnxgrad.dtypes import F64, FLOATS, DType, widened
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import Extent
 from onnxgrad.onnx_io.declarations import element_type
-from onnxgrad.onnx_io.definitions.cumulative import accumulate
 from onnxgrad.onnx_io.registry import ALL_INPUTS, onnx_op
 from onnxgrad.ops import Tensor, context, random
+from onnxgrad.transforms.prefixes import accumulate
 
 
 def _dtype(dtype: int | None, like: Tensor) -> DType:

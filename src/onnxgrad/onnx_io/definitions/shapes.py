@@ -76,10 +76,9 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 
 @onnx_op("Tile", 6, fixed=[1], moves=[0])
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(extents(repeats), x.shape, strict=True))
-    spread = ops.expand_dims(x, range(0, 2 * x.ndim, 2))
-    copies = ops.broadcast_to(spread, [extent for pair in pairs for extent in pair])
-    return copies.reshape(list(map(math.prod, pairs)))
+    if len(counts := extents(repeats)) != x.ndim:
+        raise ShapeError(f"{x.type} needs {x.ndim} repeats, not {len(counts)}")
+    return ops.tile(x, counts)
 
 
 @onnx_op("Concat", moves=ALL_INPUTS)
@@ -175,6 +174,4 @@ def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
 
 @onnx_op("Trilu", 14, fixed=[1])
 def triangle(x: Tensor, k: Any = 0, *, upper: int) -> Tensor:
-    diagonal = ops.positions(x.shape[-2:], 1) - ops.positions(x.shape[-2:], 0)
-    k = ops.as_tensor(k).reshape(())
-    return ops.where(diagonal >= k if upper else diagonal <= k, x, ops.zeros_like(x))
+    return (ops.triu if upper else ops.tril)(x, ops.as_tensor(k).reshape(()))
