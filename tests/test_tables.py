@@ -315,6 +315,12 @@ def test_classes_are_forgotten_when_the_outputs_come_to_mean_numbers(read, targe
     assert og.data.classify(model, data, og.data.predict(model, data)["y"]) is None
 
 
+def test_soft_labels_keep_the_classes(read):
+    read(labelled("no", "yes"), model := linear(1))
+    read(labelled(0.1, 0.8), model, loss="binary_cross_entropy")
+    assert model.metadata["onnxgrad.classes"] == '["no", "yes"]'
+
+
 def test_a_saved_head_does_not_take_up_the_old_ones_names(read, tmp_path):
     (model := linear(2)).metadata["names"] = "z,y"
     (tmp_path / "config.json").write_text('{"id2label": {"0": "z", "1": "y"}}')

@@ -140,8 +140,11 @@ def name_classes(job: Preparation, count: int | None) -> None:
 
 def forget_classes(job: Preparation) -> None:
     """The outputs are to mean something else, so the names that they had no longer hold."""
-    if class_names(job.model, None):
+    if old := class_names(job.model, None):
         job.entries[CLASSES] = NO_CLASSES
+        job.notes.append(
+            f"the target holds no classes, so {listed(old)} no longer name the outputs"
+        )
 
 
 def _declared(job: Preparation, count: int | None) -> tuple[list[str] | None, str]:

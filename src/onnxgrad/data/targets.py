@@ -62,7 +62,10 @@ def of_array(name: str, array: Array, where: Callable[[int], str]) -> Target:
 
 def encoded(job: Preparation, target: Target, prediction: Prediction, loss: Any) -> Encoded:
     found = _encoded(job, target, prediction, loss)
-    if found.classes is None and found.loss in _OF_NUMBERS:
+    # Soft labels are still of the old classes, unless they come as columns of other names.
+    is_chance = prediction.is_squashed or (found.loss == BINARY and target.labels is not None)
+    is_soft = is_chance and len(job.settings.get("target", ())) < 2
+    if found.classes is None and found.loss in _OF_NUMBERS and not is_soft:
         forget_classes(job)
     elif found.classes is None and job.options.labels is not None:
         name_classes(job, None)
