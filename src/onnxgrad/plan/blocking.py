@@ -26,7 +26,6 @@ STAGED_ROWS = 48
 PACK_COST, FETCH_COST, ROUND_COST = 6, 0.1, 1.5
 #: The share of a tile's time by which the last thread is expected to be late.
 STRAGGLER = 0.1
-PAIRS = TILE_ROWS // 2
 
 
 class Sizes(NamedTuple):
@@ -53,22 +52,16 @@ def blocked(
     launch.cut("depth", depth, part)
     wanted = machine.tiles_for(batches * (rows + TILE_ROWS) * depth * ceil_div(columns, lanes))
     launch.cut("batch", batches, even_span(batches, ceil_div(wanted, launch.tiles)))
-    # Threads that keep to their own rows need nothing from each other's caches.
-    by_rows = is_packed and rows >= 2 * TILE_ROWS * machine.threads
-    across, down = _grid(
-        ceil_div(columns, lanes) * lanes / width,
-        rows / TILE_ROWS,
-        max(target.cache_bytes // (steps * width * itemsize), 1),
-        (0 if is_packed else PACK_COST, ROUND_COST if kernel.paired else FETCH_COST),
+    height, span = _tile(
+        _Product(rows, columns, width, is_packed, kernel.paired),
+        max(target.cache_bytes // (steps * width * itemsize), 1) * width,
         ceil_div(wanted, launch.tiles),
         machine.threads // math.gcd(machine.threads, launch.tiles),
-        by_rows,
     )
-    span = even_span(columns, across, width)
-    launch.cut("row", rows, even_span(rows, down, 2))
+    launch.cut("row", rows, height)
     launch.cut("column", columns, span)
     launch.arguments["band"] = round_up(ceil_div(BAND, span), TILE_ROWS)
-    launch.scratch = BOX_BYTES + (0 if is_packed else steps * span * itemsize)
+    launch.scratch = BOX_BYTES + (0 if is_packed else steps * round_up(span, width) * itemsize)
     if kernel.paired:
         # Either way with a vector to spare, which also keeps the strides off powers of two.
         across, down = (
@@ -81,34 +74,34 @@ def blocked(
     return launch
 
 
+class _Product(NamedTuple):
+    rows: int
+    columns: int
+    panel: int
+    is_packed: bool
+    paired: bool
+
+
 @functools.lru_cache(4096)
-def _grid(
-    panels: float,
-    strips: float,
-    most_panels: int,
-    costs: tuple[float, float],
-    wanted: int,
-    threads: int,
-    by_rows: bool,
-) -> tuple[int, int]:
-    """The tiles across and down with which the last thread finishes soonest.
+def _tile(product: _Product, widest: int, wanted: int, threads: int) -> tuple[int, int]:
+    """The rows and columns of the tile with which the last thread finishes soonest."""
+    rows, columns, panel, is_packed, paired = product
+    unit = panel if is_packed else panel // 2
+    # Threads that keep to their own rows need nothing from each other's caches.
+    by_rows = is_packed and rows >= 2 * TILE_ROWS * threads
 
-    `costs` are what a tile pays for each of its panels and strips.
-    """
+    def cost(tile: tuple[int, int]) -> tuple[bool, float]:
+        down, across = ceil_div(rows, tile[0]), ceil_div(columns, tile[1])
+        strips, panels = tile[0] / TILE_ROWS, min(tile[1], columns) / panel
+        one = strips * panels + PACK_COST * panels * (not is_packed)
+        one += strips * (ROUND_COST if paired else FETCH_COST)
+        rounds = ceil_div(down * across, min(threads, wanted)) + STRAGGLER * (wanted > 1)
+        return by_rows and down % threads != 0, one * rounds
 
-    def time(across: int, down: int) -> float:
-        width, height = (
-            min(math.ceil(panels / across), panels),
-            math.ceil(strips / down * PAIRS) / PAIRS,
-        )
-        tiles = math.ceil(panels / width) * math.ceil(strips / height - 1e-9)
-        one = width * height + costs[0] * width + costs[1] * height
-        return one * (ceil_div(tiles, min(threads, wanted)) + STRAGGLER * (wanted > 1))
-
-    fewest = math.ceil(panels / most_panels)
-    grids = [
-        (across, down)
-        for across in range(fewest, min(math.ceil(panels), fewest + wanted - 1) + 1)
-        for down in range(1, min(math.ceil(strips), ceil_div(wanted, across)) + 1)
+    fewest = ceil_div(columns, widest)
+    tiles = [
+        (even_span(rows, down, 2), even_span(columns, across, unit))
+        for across in range(fewest, min(ceil_div(columns, unit), fewest + wanted - 1) + 1)
+        for down in range(1, min(ceil_div(rows, TILE_ROWS), ceil_div(wanted, across)) + 1)
     ]
-    return min(grids, key=lambda grid: (by_rows and grid[1] % threads != 0, time(*grid)))
+    return min(tiles, key=cost)

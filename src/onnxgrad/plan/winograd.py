@@ -38,8 +38,9 @@ SIDE = 64
 FEW_TILES = 3 * TILE_ROWS
 #: An operand is spread beforehand if it is used this often, and stays within this many bytes.
 REUSE, MOST_PREPARED = 3, 4 << 20
-#: The fewest tiles in one partial sum of the filters' gradient, and the most such sums.
-PART, MOST_PARTS = 256, 16
+#: The fewest tiles in one partial sum of the filters' gradient, and what such sums should
+#: bring a launch's tiles up to.
+PART, ENOUGH_TILES = 128, 16
 
 
 def choose_blocks(gradient: bool, rows: int, columns: int, depth: int, machine: Machine) -> Blocks:
@@ -53,9 +54,12 @@ def choose_blocks(gradient: bool, rows: int, columns: int, depth: int, machine: 
         return lines * depth * POINTS * F32.itemsize <= MOST_PREPARED
 
     if gradient:
-        height, width, step = span(rows, SIDE), span(columns, SIDE), span(depth, SIDE)
+        height, width = span(rows, SIDE), span(columns, SIDE)
         blocks = ceil_div(rows, height) * ceil_div(columns, width)
-        part = even_span(depth, min(ceil_div(depth, PART), MOST_PARTS // blocks), step)
+        parts = min(depth // PART, ceil_div(ENOUGH_TILES, blocks))
+        part = even_span(depth, parts - parts % 2)
+        step = even_span(part, ceil_div(part, SIDE))
+        part = round_up(part, step)
     else:
         count = ceil_div(rows, FEW_TILES if fits(columns) and rows > REUSE * FEW_TILES else SIDE)
         height = even_span(rows, round_up(count, machine.threads) if count > REUSE else count, 2)
