@@ -81,7 +81,7 @@ class _Writer:
                 # While each panel is multiplied, one row of the next strip is fetched.
                 ahead = self._row("a", row + (2 * TILE_ROWS - 1 - number.value).at_least(TILE_ROWS))
                 vectors = (count + (lanes - 1)) // lanes
-                for result in results if self.product.tables else ():
+                for result in results:
                     for lane in range(0, panel_vectors * lanes, ALIGNMENT // self.dtype.itemsize):
                         (result + column + lane).prefetch()
                 for height in range(TILE_ROWS, 0, -2):

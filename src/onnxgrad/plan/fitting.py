@@ -35,6 +35,8 @@ TILES_PER_THREAD = 8
 PART_ALONG_LANES = 1 << 14
 PART_ACROSS_LANES = 64
 GATHER_COST = 24
+#: Over this many elements, a nest waits for memory, and that costs as much as instructions do.
+UNCACHED, FETCH_COST = 1 << 16, 16
 LONG_ROW = 4096
 #: The most instructions, for one vector, in a window that is unrolled.
 UNROLLED_COST = 128
@@ -112,6 +114,7 @@ def fit(geometry: Geometry, machine: Machine, is_block: bool = False) -> Fitted:
     inner_tiles = ceil_div(first_inner, inner_span)
     gathers = sum(access.strided for access in fitted.kernel.accesses)
     cost = geometry.program.cost + GATHER_COST * gathers
+    cost += FETCH_COST * (rows * inner * lanes >= UNCACHED)
     wanted = machine.tiles_for(rows * inner * ceil_div(lanes, width) * cost)
     row_span = even_span(rows, ceil_div(wanted, inner_tiles))
     row_tiles = ceil_div(rows, row_span)

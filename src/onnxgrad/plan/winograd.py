@@ -61,10 +61,11 @@ def choose_blocks(gradient: bool, rows: int, columns: int, depth: int, machine: 
         step = even_span(part, ceil_div(part, SIDE))
         part = round_up(part, step)
     else:
-        count = ceil_div(rows, FEW_TILES if fits(columns) and rows > REUSE * FEW_TILES else SIDE)
+        is_spread = fits(columns) and rows > REUSE * FEW_TILES
+        count = ceil_div(rows, FEW_TILES if is_spread else SIDE)
         height = even_span(rows, round_up(count, machine.threads) if count > REUSE else count, 2)
         width = span(columns, SIDE if height <= SIDE // 2 else SIDE // 2)
-        step = span(depth, SIDE // 2)
+        step = span(depth, SIDE if is_spread else SIDE // 2)
         part = round_up(depth, step)
     uses = {"a": (ceil_div(columns, width), rows), "b": (ceil_div(rows, height), columns)}
     prepared = [name for name, (count, lines) in uses.items() if count >= REUSE and fits(lines)]
