@@ -286,3 +286,18 @@ def test_no_command_writes_over_the_models_external_data(command):
 def test_run_writes_no_npz_under_another_formats_name(command):
     status, output = command("run model.onnx test.npz -o out.parquet")
     assert status == 1 and "an .npz or a .csv" in output and not Path("out.parquet").exists()
+
+
+def test_a_validation_table_in_another_order_is_read_by_name(command):
+    rows = np.column_stack(list(mlp_batch(20).values()))
+    names = np.array([*(f"f{n}" for n in range(8)), "label"])
+    for file, order in ("a.csv", np.arange(9)), ("b.csv", np.arange(9)[::-1]):
+        header = ",".join(names[order])
+        header = header.upper() if file == "b.csv" else header
+        np.savetxt(file, rows[:, order], delimiter=",", header=header, comments="")
+    scores = []
+    for file in "a.csv", "b.csv":
+        output = command(f"train model.onnx a.csv -o {file}.onnx --columns f* --validation {file}")
+        scores.append(re.findall(r"validation_loss \S+", output[1]))
+    assert scores[0] == scores[1] != []
+    assert Path("a.csv.onnx").read_bytes() == Path("b.csv.onnx").read_bytes()

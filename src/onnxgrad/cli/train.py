@@ -190,7 +190,9 @@ def _validation(
 ) -> Prepared | float | None:
     if not isinstance(held_out, Path):
         return held_out
+    settled = model.metadata.copy()
     found = read(held_out, model, target, loss=examples.loss, **reading)
+    model.metadata.update(settled)  # The saved file describes what it was trained on.
     common.note(f"validating on {len(found):,} examples")
     return found.by_length()
 

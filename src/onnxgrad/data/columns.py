@@ -29,9 +29,12 @@ _INDEX = re.compile(r"|Unnamed: 0|__index_level_\d+__")
 
 def expected_names(job: Preparation, target: Sequence[str]) -> list[str]:
     """Names that a header is likely to have."""
-    saved = [name for names in job.settings.get("columns", {}).values() for name in names]
     given = [*target, *as_names(job.options.columns or ()), *job.settings.get("target", ())]
-    return [*given, *saved, *job.model.inputs, "label", "target", "text"]
+    return [*given, *_saved_columns(job), *job.model.inputs, "label", "target", "text"]
+
+
+def _saved_columns(job: Preparation) -> list[str]:
+    return [name for names in job.settings.get("columns", {}).values() for name in names]
 
 
 def assigned(
@@ -60,10 +63,13 @@ class _Assignment:
             raise InputError(f"the target {inputs[0]!r} is an input of the model")
 
     def _matching(self, patterns: Sequence[str]) -> list[str]:
+        """A glob's columns come in the order of the last training, whatever this table's is."""
+        places = {folded(name): n for n, name in enumerate(_saved_columns(self.job))}
+        ordered = sorted(self.table.names, key=lambda x: places.get(folded(x), len(places)))
         found: list[str] = []
         for pattern in as_names(patterns):
             own = self.table.find(pattern)
-            names = [x for x in self.table.names if fnmatchcase(folded(x), folded(pattern))]
+            names = [x for x in ordered if fnmatchcase(folded(x), folded(pattern))]
             found += names if own is None and names else [self.table.require(pattern)]
         return list(dict.fromkeys(found))
 
