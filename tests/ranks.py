@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import warnings
@@ -22,12 +23,12 @@ IGNORED = -100
 
 
 @contextmanager
-def started(*arguments, before=(), **environment):
+def started(*arguments, before=()):
     """`mpiexec`, of which no process outlives the block."""
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     process = psutil.Popen(
         [*before, MPIEXEC, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": paths} | environment,
+        env=os.environ | {"PYTHONPATH": paths},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -42,9 +43,9 @@ def started(*arguments, before=(), **environment):
         process.communicate()
 
 
-def launch(ranks, *arguments):
+def launch(ranks, *arguments, before=()):
     """The status and the output of Python on that many ranks."""
-    with started("-n", ranks, sys.executable, *arguments) as process:
+    with started("-n", ranks, sys.executable, *arguments, before=before) as process:
         output, _ = process.communicate(timeout=900)
     return process.returncode, output
 
@@ -217,6 +218,23 @@ def part_of_a_run(folder, stop):
     return outcome(trainer)
 
 
+def signalled(folder, number=None):
+    """The last rank gets a signal in the second epoch."""
+    is_last = og.distributed.rank() == og.distributed.size() - 1
+
+    def rate(step):
+        if number and is_last and step == 4:
+            os.kill(os.getpid(), number)
+        return 0.01
+
+    trainer = tagging(optimizer=og.optim.AdamW(rate, eps=1e-3), clip_norm=0.5)
+    every = 2 if number == signal.SIGKILL else 100
+    history = trainer.fit(
+        tagged(), 3, 8, checkpoint_dir=folder / "signalled", checkpoint_every=every
+    )
+    return outcome(trainer, history)
+
+
 def overlap(folder):
     layers = [og.nn.Linear(a, b) for a, b in [(8, 160), (160, 160), (160, 160), (160, 3)]]
     trainer = og.Trainer(og.nn.Sequential(*layers))
@@ -237,11 +255,14 @@ def limited(folder):
 JOBS = {
     "sharded": partial(fitted, shard_optimizer=True),
     "replicated": partial(fitted, shard_optimizer=False),
+    "killed": partial(signalled, number=signal.SIGKILL),
+    "terminated": partial(signalled, number=signal.SIGTERM),
     "first_part": partial(part_of_a_run, stop=3),
     "last_part": partial(part_of_a_run, stop=99),
 } | {
     job.__name__: job
     for job in (
+        signalled,
         sparse,
         module,
         batch_norm,

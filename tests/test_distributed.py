@@ -2,7 +2,10 @@
 
 import pickle
 import re
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,6 +19,7 @@ from support import assert_close
 
 import onnxgrad as og
 from onnxgrad.runtime.workers import default_threads
+from onnxgrad.train.checkpoint import FILE_NAME, Checkpoint
 
 pytestmark = pytest.mark.skipif(not ranks.MPIEXEC, reason="MPI has no wheel for this platform")
 
@@ -26,10 +30,11 @@ def alike(actual, expected):
         assert_close(actual[name], expected[name], 2e-5)
 
 
-def run(count, folder, *jobs):
+def run(count, folder, *jobs, before=()):
     """Each rank's results. A job is one test, since starting ranks is what takes the time."""
-    status, output = ranks.launch(count, ranks.__file__, folder, *jobs)
-    assert (status, output) == (0, "")
+    status, output = ranks.launch(count, ranks.__file__, folder, *jobs, before=before)
+    assert status == 0, output
+    assert re.fullmatch(r"\d{7,} bytes crossed the link\n" if before else "", output)
     return [pickle.loads((folder / f"{n}.pickle").read_bytes()) for n in range(count)]
 
 
@@ -73,6 +78,28 @@ def test_ranks_agree_on_losses_errors_and_data(tmp_path):
     kept = results[0]["masks"]["kept"]
     assert 0.35 < kept.mean() < 0.65 and len(np.unique(kept, axis=0)) == 6
     assert {x["masks"]["threads"] for x in results} == {max(default_threads() // 3, 1)}
+
+
+def saved_batches(folder):
+    return Checkpoint.read(folder / "signalled" / FILE_NAME).trainer["batches"]
+
+
+def test_a_killed_job_on_two_hosts_resumes(tmp_path):
+    tools = all(map(shutil.which, ["unshare", "nsenter", "ip"]))
+    trial = "unshare --user --map-root-user --net ip link add name a0 type veth peer name a1"
+    if not tools or subprocess.run(trial.split(), capture_output=True).returncode:
+        pytest.skip("this system lets no user make network namespaces")
+    before = [Path(__file__).parents[1] / "tools/two_hosts.sh"]
+    status, output = ranks.launch(2, ranks.__file__, tmp_path, "killed", before=before)
+    assert status and "EXIT CODE: 9" in output and saved_batches(tmp_path) == 4
+    results = run(2, tmp_path, "signalled", "sharded", before=before)
+    check_against_one_process(results, tmp_path / "alone", "signalled", "sharded")
+
+
+def test_a_signal_to_one_rank_stops_all_at_a_checkpoint(tmp_path):
+    status, _ = ranks.launch(2, ranks.__file__, tmp_path, "terminated")
+    assert status and saved_batches(tmp_path) == 5
+    alike(ranks.signalled(tmp_path), ranks.signalled(tmp_path / "alone"))
 
 
 @pytest.fixture

@@ -24,6 +24,9 @@ case $1 in
                 $inside tc qdisc add dev "$link" root tbf rate "$RATE" burst 256kb latency 50ms
         }
     done
+    # MPI passes over a link that is still coming up.
+    until ip link show near | grep -q "state UP" &&
+        nsenter --target $FAR --net ip link show far | grep -q "state UP"; do sleep 0.05; done
     mpiexec=$1 status=0
     shift
     "$mpiexec" -hosts 192.0.2.1,192.0.2.2 "$@" || status=$?
