@@ -18,6 +18,7 @@ from networks import mlp, mlp_batch, weights_of
 from support import assert_close
 
 import onnxgrad as og
+from onnxgrad.data.examples import Ragged
 from onnxgrad.runtime.workers import default_threads
 from onnxgrad.train.checkpoint import FILE_NAME, Checkpoint
 
@@ -78,6 +79,17 @@ def test_ranks_agree_on_losses_errors_and_data(tmp_path):
     kept = results[0]["masks"]["kept"]
     assert 0.35 < kept.mean() < 0.65 and len(np.unique(kept, axis=0)) == 6
     assert {x["masks"]["threads"] for x in results} == {max(default_threads() // 3, 1)}
+
+
+def test_a_part_of_a_batch_is_padded_as_the_whole():
+    rng = np.random.default_rng(0)
+    offsets = [np.cumsum([0, *rng.integers(1, 9, 23)]) for _ in range(2)]
+    examples = og.data.Examples(
+        {str(n): Ragged(np.arange(x[-1]), x) for n, x in enumerate(offsets)}
+    )
+    parts = examples.batches(6, 0, 0, lambda count: slice(count // 2, count))
+    for (whole, count), part in zip(examples.batches(6, 0), parts, strict=True):
+        np.testing.assert_equal(part, ({name: x[count // 2 :] for name, x in whole.items()}, count))
 
 
 def saved_batches(folder):

@@ -137,7 +137,7 @@ class World:
             buffers: list[pickle.PickleBuffer] = []
             result = action() if self.rank == 0 else None
             pickled = pickle.dumps(result, 5, buffer_callback=buffers.append)
-            arrays = [np.frombuffer(x.raw(), U8) for x in buffers]
+            arrays = [np.require(np.frombuffer(x.raw(), U8), requirements="W") for x in buffers]
             pickled, sizes = self.gather(doing, (pickled, [x.size for x in arrays]))[0]
             arrays = arrays or [np.empty(size, U8) for size in sizes]
             self.broadcast(arrays)

@@ -86,11 +86,12 @@ class RankStepper(Stepper):
 
     def _rehearse(self, part: Mapping[str, Array]) -> None:
         """Refuse a loss that would mean something else once the batch is divided."""
-        world, count = self._world, _REHEARSED * bool(part[PLACE][1])
+        world, (first, weight) = self._world, part[PLACE]
+        count = max(_REHEARSED - int(first), 0) if weight else 0
         own = {name: x[:count] if x.ndim else x for name, x in dividing.unmarked(part).items()}
         parts = world.gather("try the loss", own)
         whole = {
-            name: np.concatenate([x[name] for x in parts])[:_REHEARSED] if mine.ndim else mine
+            name: np.concatenate([x[name] for x in parts]) if mine.ndim else mine
             for name, mine in own.items()
         }
         trial = Function(self.step.rehearse, self.model.engine, {}, lambda given: given)
