@@ -32,6 +32,7 @@ from onnxgrad.ops import Require
 #: An epilogue finds its rows and lanes in this many bytes at the start of scratch memory.
 BOX_BYTES = 64
 PREFETCH_BYTES = 2048
+SCATTER_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -277,7 +278,8 @@ class _Writer:
     def _streams(self, access: Access) -> bool:
         """Whether each element is new. The processor's own prefetching falls behind such data."""
         nest = self.nest
-        return bool(access.varies & (ROW if nest.window else ROW | INNER)) or not nest.row_axes
+        is_new = access.varies & (ROW if nest.window else ROW | INNER) or not nest.row_axes
+        return bool(is_new) and not nest.is_epilogue  # Past its columns are another thread's.
 
     def _step(self, operand: int) -> int:
         return self.nest.accesses[operand].step or 1
@@ -319,9 +321,12 @@ class _Writer:
         values.store(value.splat(lanes))
         offsets.store((index * k.word(f"{store.operand}.index")).splat(lanes))
         count = lanes if place.mask is None else place.mask.to(I32).fold(Vec.__add__).to(I64)
-        for lane in k.range(0, count):
-            element = place.cursors[store.operand] + offsets[lane]
-            element.store(store.accumulate.scalar(element.load(), values[lane]))
+        batch = SCATTER_BATCH if place.mask is None and lanes >= SCATTER_BATCH else 1
+        for first in k.range(0, count, batch):
+            # Addresses first: a load may have to wait until those of earlier stores are known.
+            elements = [place.cursors[store.operand] + offsets[first + n] for n in range(batch)]
+            for n, element in enumerate(elements):
+                element.store(store.accumulate.scalar(element.load(), values[first + n]))
 
     def _report(self, number: int, value: Vec, ok: Vec, place: _Place) -> None:
         """Leave word of a failed check. The launcher stops when this launch ends."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from onnxgrad.kernels import slots
 from onnxgrad.kernels.chain import Chain
+from onnxgrad.kernels.loops import PREFETCH_BYTES
 from onnxgrad.memory import ALIGNMENT
 from onnxgrad.plan.axes import even_span, round_up
 from onnxgrad.plan.fitting import Machine, fit
@@ -23,7 +24,7 @@ from onnxgrad.plan.transposes import transposing_launch
 
 MOST_LINKS = 8
 #: The bytes of the first link's result that a block should have: at least, and at best.
-SMALLEST_BLOCK, BLOCK = 2 << 10, 32 << 10
+SMALLEST_BLOCK, BLOCK = 2 << 10, 16 << 10
 
 
 class _Cut(NamedTuple):
@@ -144,7 +145,9 @@ def finish(chain: Launch, now: int, machine: Machine) -> None:
         regions = [in_block(x, axes) for x in nest.operands]
         block = dataclasses.replace(nest, operands=regions, domain=domain)
         turning = nest.is_copy and transposing_launch(regions[0], regions[1], alone)
-        chain.inner[f"link{number}"] = turning or block.launch(fit(block.geometry(), alone, True))
+        chain.inner[f"link{number}"] = turning or block.launch(
+            fit(block.geometry(), alone, nest.lanes_inner)
+        )
 
     chain.definition = Chain(len(chain.nests), len(operands))
     chain.arguments, chain.tiles = {"inner": cut.extents[-1] // cut.span}, 1
@@ -161,3 +164,4 @@ def finish(chain: Launch, now: int, machine: Machine) -> None:
             place[f"{n}.scratch"] = round_up(chain.scratch, ALIGNMENT)
             chain.scratch, buffer.size = place[f"{n}.scratch"] + own.size, 0
         chain.arguments.update(place)
+    chain.scratch += PREFETCH_BYTES  # Or a thread would fetch the next one's, and take it away.

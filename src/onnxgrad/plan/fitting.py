@@ -100,11 +100,11 @@ class Fitted(NamedTuple):
 
 
 @lru_cache(1024)
-def fit(geometry: Geometry, machine: Machine, is_block: bool = False) -> Fitted:
-    """A block of a larger nest sums across the lanes and in one part, as that nest does."""
-    loops = _choose_loops(geometry, machine.target, is_block)
-    fitted = fit_loops(geometry, loops, machine.target)
-    part_span = _part_span(loops) if geometry.program.can_split and not is_block else None
+def fit(geometry: Geometry, machine: Machine, lanes_inner: bool | None = None) -> Fitted:
+    """A block of a larger nest is given that nest's `lanes_inner`, and sums in its order."""
+    loops = _choose_loops(geometry, machine.target, lanes_inner)
+    fitted = fit_loops(geometry, loops, machine.target, is_block=lanes_inner is not None)
+    part_span = _part_span(loops) if geometry.program.can_split and lanes_inner is None else None
     width = machine.target.lanes(F32)
     block = width * max(fitted.kernel.unroll, 1)
     rows, inner = (math.prod(axis.extent for axis in axes) for axes in (loops.rows, loops.inner))
@@ -138,7 +138,11 @@ def fit(geometry: Geometry, machine: Machine, is_block: bool = False) -> Fitted:
 
 @lru_cache(1024)
 def fit_loops(
-    geometry: Geometry, loops: Loops, target: Target, is_epilogue: bool = False
+    geometry: Geometry,
+    loops: Loops,
+    target: Target,
+    is_epilogue: bool = False,
+    is_block: bool = False,
 ) -> Fitted:
     """The kernel for these loops, and every argument but those that say what a tile is."""
     program, operands = geometry.program, geometry.operands
@@ -149,7 +153,9 @@ def fit_loops(
     streams = is_long and not is_epilogue and (loops.lanes_inner or not loops.inner)
     unroll = _unroll(program, accesses, streams, target) if loops.lane else 0
     shape = len(loops.rows), len(loops.inner), loops.lanes_inner, _window(program, loops)
-    tail = _tail(loops, unroll, target)
+    # Rows that are walked many times over are worth code of their own length.
+    is_repeated = (is_block or loops.inner) and not loops.lanes_inner
+    tail = _tail(loops.lane.extent, unroll, target) if loops.lane and is_repeated else 1
     kernel = LoopNest(program, accesses, *shape, unroll, tail, is_epilogue)
     named = [(f"row{n}", axis) for n, axis in enumerate(loops.rows)]
     named += [(f"inner{n}", axis) for n, axis in enumerate(loops.inner)]
@@ -162,14 +168,20 @@ def fit_loops(
     return Fitted(kernel, arguments, _overwrites(geometry, kernel))
 
 
-def _choose_loops(geometry: Geometry, target: Target, is_block: bool) -> Loops:
+def _choose_loops(geometry: Geometry, target: Target, lanes_inner: bool | None) -> Loops:
     axes, program = geometry.axes(), geometry.program
     rows = tuple(collapse(x for number, x in enumerate(axes) if number not in geometry.serial))
     inner = tuple(collapse(axes[number] for number in geometry.serial))
     choices = [Loops(rows[:n] + rows[n + 1 :], inner, rows[n]) for n in reversed(range(len(rows)))]
-    folds = any(store.accumulate and store.indexed_by is None for store in program.stores)
-    if inner and not folds and not (is_block and program.reductions):
+    if any(store.accumulate and store.indexed_by is None for store in program.stores):
+        # Windows collide only across axes, so any one of them can fill the lanes.
+        others = [sorted(inner[:n] + inner[n + 1 :]) for n in range(len(inner))]
+        choices += [
+            Loops(rows, tuple(x), lane, True) for x, lane in zip(others, inner, strict=True)
+        ]
+    elif inner:
         choices.append(Loops(rows, inner[:-1], inner[-1], lanes_inner=True))
+    choices = [loops for loops in choices if lanes_inner in (None, loops.lanes_inner)]
 
     scatters = any(store.indexed_by is not None for store in program.stores)
 
@@ -230,12 +242,9 @@ def _window(program: Program, loops: Loops) -> Ints:
     return extents if is_small and not loops.lanes_inner else ()
 
 
-def _tail(loops: Loops, unroll: int, target: Target) -> int:
-    """Where each step walks the inner axes anew, one step takes all that is left of a row."""
-    if not loops.inner or loops.lanes_inner or loops.lane is None:
-        return 1
-    left = ceil_div(loops.lane.extent, target.lanes(F32)) - 1
-    return 1 << (left % unroll).bit_length()
+def _tail(lanes: int, unroll: int, target: Target) -> int:
+    """Enough vectors to take what is left of a row in one step."""
+    return 1 << ((ceil_div(lanes, target.lanes(F32)) - 1) % unroll).bit_length()
 
 
 def _overwrites(geometry: Geometry, kernel: LoopNest) -> dict[int, list[int]]:

@@ -35,6 +35,7 @@ class Nest:
     serial: Ints = ()
     indexed: dict[int, int] = field(default_factory=dict)
     checks: dict[int, Check] = field(default_factory=dict)
+    lanes_inner: bool = False  #: As it was fitted.
 
     @property
     def is_copy(self) -> bool:
@@ -123,11 +124,9 @@ def launches(nest: Nest, machine: Machine) -> list[Launch]:
             parts, totalling = in_parts(result, fitted.parts, machine, step.reduction)
             nest.operands[store.operand] = parts
             following += totalling
-    launch = nest.launch(fitted)
+    launch, nest.lanes_inner = nest.launch(fitted), fitted.kernel.lanes_inner
     # Such a sum's order could change with the extents of its rows.
-    launch.nests = (
-        [] if following or (fitted.kernel.lanes_inner and nest.program.reductions) else [nest]
-    )
+    launch.nests = [] if following or (nest.lanes_inner and nest.program.reductions) else [nest]
     return [launch, *following]
 
 
