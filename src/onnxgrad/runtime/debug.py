@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -44,10 +44,10 @@ class WatchedExecutable(Executable):
             cause = "read one from an input or a weight" if fed else "made it"
             self._first = f"the first NaN is from {step.origin}, where {step.label} {cause}"
 
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+    def run(self, arrays: Iterable[Array]) -> list[Array]:
         self._first = None
         try:
-            outputs = super().__call__(arrays)
+            outputs = super().run(arrays)
         except NonFiniteError as error:
             raise NonFiniteError(f"{error}; {self._first}" if self._first else str(error)) from None
         if any(map(_has_nan, outputs)):

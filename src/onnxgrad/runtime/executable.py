@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,12 +62,12 @@ class Executable:
             self._sources.append(derived.sources[origin])
         entries = self._table.entries
         threads = plan.threads if plan.is_worth_sharing else 1
-        self._run = walker(threads, address_of(entries), address_of(self._bases), len(entries))
+        self._walk = walker(threads, address_of(entries), address_of(self._bases), len(entries))
 
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+    def run(self, arrays: Iterable[Array]) -> list[Array]:
         """Run on row-major arrays of the plan's types."""
         engine, words = self._engine, self._words
-        outputs = [allocate() for allocate in self._outputs]
+        outputs = [*map(operator.call, self._outputs)]
         with engine.lock:
             words[slots.ARENA] = arena = engine.reserve(self._peak_bytes)
             words[slots.SCRATCH] = arena + self._arena_bytes
@@ -77,7 +78,7 @@ class Executable:
             for slot, array in zip(self._slots, (*arrays, *outputs), strict=True):
                 words[slot] = pointer_at(id(array) + DATA_FIELD).value
             words[slots.FAULT] = 0
-            self._run()
+            self._walk()
             if words[slots.FAULT]:
                 raise self._failure(words[slots.FAULT])
             self._writes = writes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,20 +34,23 @@ class Compiled(NamedTuple):
 
 class _Ready(NamedTuple):
     executable: Executable
-    structure: tree.Structure
+    build: Callable[[list[Array]], Any]
     is_random: bool
     written: tuple[Parameter, ...]
     answer: Callable[..., Any] | None
 
-    def run(self, arrays: list[Array], key: Array | None = None) -> Any:
-        for parameter in self.written:
-            parameter.detach()
-        if self.is_random:
+    def run(self, arrays: Iterable[Array], key: Array | None = None) -> Any:
+        executable, build, is_random, written, _ = self
+        if is_random:
             arrays = [*arrays, context.seed_bits(None) if key is None else key]
+        if not written:
+            return build(executable.run(arrays))
+        for parameter in written:
+            parameter.detach()
         try:
-            return tree.unflatten(self.structure, self.executable(arrays))
+            return build(executable.run(arrays))
         finally:
-            for parameter in self.written:
+            for parameter in written:
                 parameter.writes += 1
 
 
@@ -98,19 +101,20 @@ class Function:
         self._memory_limit = memory_limit
         self._specialisations: Specialisations[Compiled] = Specialisations()
         self._ready: BoundedCache[Hashable, _Ready] = BoundedCache(128)
+        self._latest: tuple[object, _Ready | None] = None, None
 
     def __call__(self, given: Mapping[str, Any]) -> Any:
         # Arrays that are just like some that needed no conforming need no second look.
-        shortcut: tuple[Any, ...] | None
+        shortcut: list[Any] | None
+        latest, ready = self._latest
         try:
-            shortcut = tuple(
-                [(key, type(x), x.shape, x.strides, x.dtype) for key, x in given.items()]
-            )
-            ready = self._ready.get(shortcut)
+            shortcut = [(key, type(x), x.shape, x.strides, x.dtype) for key, x in given.items()]
+            if shortcut != latest:  # Quicker than hashing it.
+                self._latest = _, ready = shortcut, self._ready.get(tuple(shortcut))
         except (AttributeError, TypeError):  # Not all are arrays.
             shortcut = ready = None
         if ready:
-            return ready.run([*given.values()])
+            return ready.run(given.values())
         call = self._last_stage(given)
         ready = self._readied(call)
         if (
@@ -118,7 +122,7 @@ class Function:
             and not call.answers
             and list(map(id, call.arrays)) == list(map(id, given.values()))
         ):
-            self._ready.put(shortcut, ready)
+            self._latest = shortcut, self._ready.put(tuple(shortcut), ready)
         return ready.run(call.arrays, call.key)
 
     def plan(self, given: Mapping[str, Any]) -> Plan:
@@ -176,7 +180,9 @@ class Function:
     def _prepare(self, call: _Call, plan: Plan) -> _Ready:
         traced, _, bound, derived, answer = self._compiled(call)
         executable = make_executable(plan, self.engine, bound, derived)
-        return _Ready(executable, traced.structure, bool(traced.keys), traced.written, answer)
+        return _Ready(
+            executable, tree.builder(traced.structure), bool(traced.keys), traced.written, answer
+        )
 
     def _compiled(self, call: _Call) -> Compiled:
         named = list(zip(call.names, call.arrays, strict=True))

@@ -113,7 +113,7 @@ def _run(graph: Graph, arrays: list[Array], is_reused: bool = False) -> list[Arr
     executable = plans.get_or_make(
         (shapes, engine), lambda: make_executable(program.plan(shapes, engine), engine)
     )
-    return executable(arrays)
+    return executable.run(arrays)
 
 
 def _is_small(graph: Graph) -> bool:

@@ -5,6 +5,7 @@ children, and those children.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,12 +38,18 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     return _build(structure, iter(leaves))
 
 
+def builder(structure: Structure) -> Callable[[list[Any]], Any]:
+    """`unflatten` for one structure: quick for the lone result that most models give."""
+    match structure:
+        case (kind, (key,), (None,)) if kind is dict:
+            return lambda leaves: {key: leaves[0]}
+    return partial(unflatten, structure)
+
+
 def _build(node: Structure, leaves: Iterator[Any]) -> Any:
     if node is None:
         return next(leaves)
     kind, keys, children = node
-    if kind is dict and not any(children):  # A model's results, at every call.
-        return {key: next(leaves) for key in keys}
     items = [_build(child, leaves) for child in children]
     if kind is dict:
         return dict(zip(keys, items, strict=True))
