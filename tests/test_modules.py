@@ -225,6 +225,13 @@ def test_fit_evaluate_and_resume_to_the_same_bits(tmp_path):
         og.Trainer(first[:5]).load_checkpoint(tmp_path)
 
 
+def test_a_last_batch_of_one_uses_the_running_statistics():
+    norm, x = nn.BatchNorm(3, eps=0), normal(1, 3)
+    with og.training():
+        assert_close(norm(x), x)
+    assert_close(norm.running_var, np.ones(3))
+
+
 def test_frozen_statistics_and_an_edited_module():
     module = nn.Module()
     module.body = convolutional()
@@ -291,6 +298,14 @@ def test_exports_match_in_onnxruntime_at_other_sizes(make, inputs, axes, tmp_pat
     for size in (1, 2), (5, 9):
         given = inputs(*size)
         assert_close(run(path, given), tree.flatten(module(**given))[0], 1e-4)
+
+
+def test_an_export_loads_with_its_weights_apart_from_its_statistics(tmp_path):
+    module = convolutional()
+    og.export(module, tmp_path / "m.onnx", {"x": images()["x"]})
+    model = og.load(tmp_path / "m.onnx")
+    assert model.parameters.keys() == module.parameters.keys()
+    assert model.statistics.keys() == {"1.running_mean", "1.running_var"}
 
 
 def test_weights_are_saved_and_a_misfit_changes_nothing(tmp_path):

@@ -7,12 +7,10 @@ from typing import Any
 
 from onnxgrad import ops
 from onnxgrad.errors import ArgumentError, ShapeError
-from onnxgrad.ir import hint
 from onnxgrad.nn import init
 from onnxgrad.nn.dense import check_counts, operand
 from onnxgrad.nn.module import Buffer, Module
 from onnxgrad.ops import Parameter, Tensor, channels, context
-from onnxgrad.ops.collectives import count_over_ranks
 from onnxgrad.ranges import check_range
 
 
@@ -114,14 +112,10 @@ class BatchNorm(_Norm):
     def forward(self, x: Any) -> Tensor:
         x, scale, bias = self._with_channels(x)
         mode, running = context.mode.get(), (self.running_mean, self.running_var)
-        if not mode.training or mode.batch_norm == "frozen":
-            return channels.frozen_batch_norm(x, scale, bias, *running, self.eps)
-        count = count_over_ranks(x.size // x.shape[1])
-        if count < 2:
-            raise ShapeError(
-                f"in training, BatchNorm needs more than {hint(count)} value a channel, "
-                f"unlike {x.type}; use a batch size that leaves no batch of one"
-            )
+        count = x.size // x.shape[1]
+        # One value has no variance, and the last batch of an epoch may hold no more.
+        if not mode.training or mode.batch_norm == "frozen" or count < 2:
+            return channels.FrozenBatchNorm(self.eps).apply(*ops.promote(x, scale, bias, *running))
         y, mean, variance = channels.batch_norm(x, scale, bias, self.eps)
         unbiased = variance * count / (count - 1)
         for old, seen in zip(running, (mean, unbiased), strict=True):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from onnxgrad.errors import ShapeError
+from onnxgrad.ir import TensorType
+from onnxgrad.ops.base import Composite
 from onnxgrad.ops.collectives import current_division
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.normalization import layer_norm, moments
@@ -44,3 +47,18 @@ def frozen_batch_norm(
 ) -> Tensor:
     factor = scale / sqrt(variance + epsilon)
     return (x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)
+
+
+@dataclass(frozen=True)
+class FrozenBatchNorm(Composite):
+    """`frozen_batch_norm` as one op, so that an exported file tells statistics from weights."""
+
+    epsilon: float
+
+    def infer(self, x: TensorType, *vectors: TensorType) -> TensorType:
+        return x
+
+    def decompose(
+        self, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
+    ) -> Tensor:
+        return frozen_batch_norm(x, scale, bias, mean, variance, self.epsilon)

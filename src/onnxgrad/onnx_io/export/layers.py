@@ -14,6 +14,7 @@ from onnxgrad.ir import Dim, Op, Value, same
 from onnxgrad.onnx_io.export.builder import Builder
 from onnxgrad.onnx_io.export.table import lowers, writes
 from onnxgrad.ops import Tensor
+from onnxgrad.ops.channels import FrozenBatchNorm
 from onnxgrad.ops.class_losses import CrossEntropy
 from onnxgrad.ops.convolution import Conv
 from onnxgrad.ops.determinant import Cofactors, Determinant, det
@@ -162,6 +163,11 @@ def normalization(g: Builder, value: Any, x: str) -> str:
     ones = g.node("Expand", g.constant(1, F32), g.extents(value.type.shape[op.axes[0] :]))
     op_type = "LayerNormalization" if op.centered else "RMSNormalization"
     return g.node(op_type, x, ones, axis=op.axes[0], epsilon=op.epsilon)
+
+
+@writes(FrozenBatchNorm, when=lambda y: y.type.dtype == F32)
+def batch_normalization(g: Builder, value: Any, *inputs: str) -> str:
+    return g.node("BatchNormalization", *inputs, epsilon=value.op.epsilon)
 
 
 @writes(CrossEntropy, when=lambda y: y.type.dtype == F32 and y.inputs[1].type.dtype == I64)
