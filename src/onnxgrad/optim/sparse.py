@@ -6,7 +6,6 @@ from the rows that were looked up, when look-ups are the table's only use.
 
 from __future__ import annotations
 
-import copy
 from typing import Any, NamedTuple, Self
 
 from onnxgrad import ops
@@ -74,8 +73,8 @@ class Part(Tensor):
         """The same part of another parameter."""
         part: Self | None = next((x for x in self.family if x.whole is other), None)
         if part is None:
-            self.family.append(part := copy.copy(self))
-            part.whole = other
+            self.family.append(part := object.__new__(type(self)))
+            vars(part).update(vars(self), whole=other)
             part._value = part._read().value
         return part
 
