@@ -11,6 +11,7 @@ import pytest
 from support import assert_close, assert_same_bits, normal
 
 import onnxgrad as og
+from onnxgrad.ops import context
 
 
 def test_a_tensor_keeps_what_it_was_made_from():
@@ -28,8 +29,9 @@ def test_a_write_copies_only_for_a_tensor_that_is_still_waiting():
     storage, waiting = weight.storage, weight * 2
     version = weakref.ref(waiting.value.inputs[0].op)
     waiting.numpy()
-    assert version() is None
-    weight.assign(normal(100, seed=1))
+    new, outdated = normal(100, seed=1), context.outdated[0]
+    weight.assign(new)
+    assert version() is None and context.outdated[0] is outdated
     assert weight.storage is storage
     assert_close([waiting, copy.deepcopy(weight)], [normal(100) * 2, normal(100, seed=1)])
 

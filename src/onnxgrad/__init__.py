@@ -1,6 +1,7 @@
 """Differentiate, train and run ONNX models, compiled to native code from pure Python."""
 
 from onnxgrad import data, distributed, nn, optim
+from onnxgrad.cells import cell
 from onnxgrad.errors import (
     ArgumentError,
     CheckpointError,
@@ -212,6 +213,7 @@ __all__ = [
     "block_dropout",
     "broadcast_to",
     "ceil",
+    "cell",
     "clip",
     "concatenate",
     "contrastive_loss",

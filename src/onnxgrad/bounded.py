@@ -33,6 +33,10 @@ class BoundedCache(Generic[K, V]):
                 self._room += self._weigh(self._items.popitem(last=False)[0])
         return item
 
+    def discard(self, key: K) -> None:
+        """It takes no lock, so a finaliser may call it."""
+        self._items.pop(key, None)
+
     def get_or_make(self, key: K, make: Callable[[], V]) -> V:
         """Two threads may both make a missing item."""
         item = self.get(key)

@@ -84,6 +84,7 @@ from onnxgrad.ops.indexing import (
     Gather,
     Scatter,
     checked_indices,
+    looked_up,
     take,
     take_along_axis,
     take_at,

@@ -74,6 +74,8 @@ mode: ContextVar[Mode] = ContextVar("mode", default=Mode())  # noqa: B039 (it is
 trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 #: Changes whenever a model's graph is edited, which outdates what `jit` has traced.
 edits = [0]
+#: Replaced whenever a parameter is written whose contents some tensor still needs.
+outdated = [object()]
 #: While a gradient is being taken, values that are read keep their history.
 differentiating: ContextVar[bool] = ContextVar("differentiating", default=False)
 

@@ -144,3 +144,23 @@ def take_at(x: Tensor, indices: list[Any], axis: int = 0) -> Tensor:
         flat = flat * extent + index
     merged = (*x.shape[:axis], math.prod(extents), *x.shape[axis + len(indices) :])
     return take(x.reshape(merged), flat, axis)
+
+
+def looked_up(gradient: Value) -> tuple[list[tuple[Value, Value]], list[Value]]:
+    """The terms of a table's gradient: (places, rows) for look-ups of whole rows, and others."""
+    terms, found, others = [gradient], [], []
+    for term in terms:
+        match term:
+            case Value(ops.Add() | ops.Contiguous(), parts):
+                terms += parts
+            case Value(Scatter(0, _, reduction), [dy, index]) if reduction is Sum and (
+                (
+                    line := index.inputs[0] if isinstance(index.op, ops.Broadcast) else index
+                ).type.size
+                == dy.type.shape[0]
+                == line.type.shape[0]
+            ):
+                found.append((line, dy))
+            case _:
+                others.append(term)
+    return found, others

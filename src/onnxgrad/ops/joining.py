@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxgrad import ops
 from onnxgrad.dtypes import Array
 from onnxgrad.errors import ArgumentError, ShapeError
 from onnxgrad.ir import Extent, Shape, TensorType, same
@@ -113,6 +114,9 @@ def concatenate(parts: Sequence[Any], axis: int = 0) -> Tensor:
 
 
 def stack(parts: Sequence[Any], axis: int = 0) -> Tensor:
+    first = parts[0] if len(parts) > 1 else None
+    if isinstance(first, Tensor) and (whole := first.stacked(parts)) is not None:
+        return whole if axis == 0 else ops.moveaxis(whole, 0, axis)
     return concatenate([expand_dims(x, axis) for x in parts], axis)
 
 

@@ -104,6 +104,10 @@ class Tensor:
     def size(self) -> Extent:
         return self._value.type.size
 
+    def stacked(self, parts: Sequence[Any]) -> Tensor | None:
+        """For subclasses: `stack(parts)`, which begin with this tensor, if there is a quick way."""
+        return None
+
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         """The caller's own copy; or, with `copy=False`, a read-only view."""
         if ops.carries_gradient(self):

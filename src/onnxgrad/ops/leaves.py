@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,11 @@ class Constant(Op):
 
     def __init__(self, array: Array) -> None:
         self.array = array
+
+    @property
+    def parameters(self) -> Collection[ops.Parameter]:
+        """Those that a gradient could reach through it."""
+        return ()
 
     def infer(self) -> TensorType:
         return TensorType(self.array.dtype, self.array.shape)

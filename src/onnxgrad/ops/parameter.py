@@ -11,9 +11,21 @@ from onnxgrad.dtypes import F64, FLOATS, Array
 from onnxgrad.errors import DTypeError, ShapeError
 from onnxgrad.ir import Input, Value
 from onnxgrad.memory import aligned_zeros
-from onnxgrad.ops import context
+from onnxgrad.ops import context, history
 from onnxgrad.ops.lazy import Tensor
 from onnxgrad.ops.leaves import Constant, as_array, tensor
+
+
+class Version(Constant):
+    """A parameter's contents between two writes."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        super().__init__(parameter.storage)
+        self.parameter = parameter
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [self.parameter] if self.parameter.trains else []
 
 
 class Parameter(Tensor):
@@ -23,7 +35,7 @@ class Parameter(Tensor):
     some tensor that has not been computed yet still needs them.
     """
 
-    __slots__ = ("__weakref__", "_version", "name", "storage", "writes")
+    __slots__ = ("__weakref__", "_version", "computed", "name", "storage", "writes")
 
     def __init__(self, data: Any, name: str = "") -> None:
         array = data if isinstance(data, np.ndarray) and data.dtype in FLOATS else as_array(data)
@@ -31,7 +43,9 @@ class Parameter(Tensor):
         self.storage[...] = array
         self.name = name
         self.writes = 0  #: Counted when each is over, so that forms derived from it are made anew.
-        self._version: weakref.ref[Constant] | None = None
+        #: The values that have been computed from it, and still have their history.
+        self.computed: weakref.WeakSet[Value] = weakref.WeakSet()
+        self._version: weakref.ref[Version] | None = None
         super().__init__(Input(Constant(self.storage).infer())())
 
     @property
@@ -45,7 +59,7 @@ class Parameter(Tensor):
             return recording.writes.get(self, recording.reads[self])
         version = None if self._version is None else self._version()
         if version is None:
-            version = Constant(self.storage)
+            version = Version(self)
             self._version = weakref.ref(version)
         return version()
 
@@ -57,8 +71,11 @@ class Parameter(Tensor):
     def detach(self) -> None:
         """Prepare for a write: leave the present contents to whatever still needs them."""
         if self._version is not None:
+            while self.computed:
+                history.forget(self.computed.pop())
             if (version := self._version()) is not None:
                 version.array = self.storage.copy()
+                context.outdated[0] = object()
             self._version = None
 
     def store(self, contents: Array, where: Any = ...) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.dtypes import BOOL, FLOATS, INTEGERS, Array
+from onnxgrad.dtypes import BOOL, INTEGERS, Array
 from onnxgrad.ir import Dim, Input, MultiOp, Value, hint, topological
 from onnxgrad.ir.value import bind
 from onnxgrad.ops import context
 from onnxgrad.ops.arithmetic import Abs, Add, Div, Max, Min, Mul, Neg, Sub
+from onnxgrad.ops.history import stops_gradient
 from onnxgrad.ops.indexing import Gather
 from onnxgrad.ops.joining import Concat
 from onnxgrad.ops.lazy import Tensor
@@ -18,7 +19,7 @@ from onnxgrad.ops.leaves import Extents, Literal
 from onnxgrad.ops.logic import Cast, Comparison, Require, Where
 from onnxgrad.ops.questions import boxed, contents_of, trace_inputs
 from onnxgrad.ops.reductions import Reduce
-from onnxgrad.ops.views import StopGradient, View, Watch
+from onnxgrad.ops.views import View, Watch
 
 #: Their NumPy meanings also hold for arrays of `Dim`s, given concrete indices and conditions.
 _SYMBOLIC = View | Concat | Gather | Where | Require | Comparison | Add | Sub | Mul | Neg | Abs
@@ -102,10 +103,5 @@ def _evaluate(value: Value, operands: list[Any]) -> Any:
 
 def carries_gradient(x: Tensor) -> bool:
     """Whether a gradient that is being taken could flow through `x`."""
-
-    def blocks(value: Value) -> bool:
-        is_real = value.type.dtype in FLOATS or isinstance(value.op, MultiOp)
-        return not is_real or isinstance(value.op, StopGradient)
-
-    reached = topological([x.value], blocks) if context.differentiating.get() else []
+    reached = topological([x.value], stops_gradient) if context.differentiating.get() else []
     return any(isinstance(value.op, Watch) for value in reached)

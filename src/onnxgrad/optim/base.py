@@ -14,9 +14,11 @@ from onnxgrad.dtypes import F64, I64, Array
 from onnxgrad.errors import ArgumentError
 from onnxgrad.names import as_names, matching, near
 from onnxgrad.ops import Parameter, Tensor
+from onnxgrad.optim.minimizing import Minimizer
 from onnxgrad.optim.schedules import Schedule
-from onnxgrad.optim.sparse import Part, RowGradient, Rows, Touched
+from onnxgrad.optim.sparse import Idle, Part, RowGradient, Rows, Touched
 from onnxgrad.ranges import check_range
+from onnxgrad.runtime.engine import current_engine
 
 #: A number, or a function of the number of steps taken so far.
 Rate: TypeAlias = float | Callable[[int], float]
@@ -59,6 +61,7 @@ class Optimizer:
         }
         self._span: tuple[int, int | None] = 0, None
         self._restorations = 0
+        self._minimizer: Minimizer | None = None
         self.check()
         for settings in self._groups().values():
             self._with(settings)
@@ -189,10 +192,44 @@ class Optimizer:
                 weight, gradient = Rows.reached_by(parameter, gradient), gradient.of_each()
             elif rule.sparse:
                 weight = Touched.reached_by(parameter, gradient)
-            scaled = rate if rule.lr_scale == 1 else rate * rule.lr_scale
-            weight.assign(rule.update(weight, gradient, scaled, counts[parameter]))
+            rule.descend(weight, gradient, rate)
             rows += weight.family if isinstance(weight, Rows) else []
         return rows
+
+    def descend(self, weight: Slot, gradient: Tensor, rate: Parameter) -> None:
+        """Assign the new weight. The step has been counted."""
+        count = self._counts[weight.whole if isinstance(weight, Part) else weight]
+        scaled = rate if self.lr_scale == 1 else rate * self.lr_scale
+        weight.assign(self.update(weight, gradient, scaled, count))
+
+    def minimize(self, loss: Tensor, clip_norm: float | None = None) -> float:
+        """Take one step for every parameter that the scalar `loss` reaches. Returns the loss.
+
+        If the loss or a gradient is not finite, that is an error, and nothing changes.
+        """
+        kept = self._minimizer
+        if kept is None or kept.made_for != (current_engine(), self._restorations):
+            kept = self._minimizer = Minimizer(self)
+        return kept.step(self, loss, clip_norm)
+
+    def count_step(self, parameters: Iterable[Parameter]) -> None:
+        """Count a step now, for parameters that need not be the same ones at the next."""
+        self._is_compiled = True
+        counts = {self._steps}
+        for x in parameters:
+            if x not in self._counts:
+                self._counts[x] = Parameter(np.zeros((), F64), "steps")
+            counts.add(self._counts[x])
+        for count in counts:
+            count.store(count.storage + 1)
+
+    def updates_of(self, parameter: Parameter) -> int:
+        return int(self._counts[parameter].storage) if parameter in self._counts else 0
+
+    @property
+    def idle_rows(self) -> Idle:
+        """A rule that knows better says so, and `minimize` then skips rows of tables."""
+        return Idle.MOVES
 
     def snapshot(self, parameters: Iterable[Parameter]) -> Snapshot:
         """The state of those among `parameters` that have any. It is not copied."""

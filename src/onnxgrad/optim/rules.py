@@ -8,6 +8,7 @@ from onnxgrad import ops
 from onnxgrad.errors import ArgumentError
 from onnxgrad.ops import Tensor
 from onnxgrad.optim.base import Optimizer, Rate, Slot
+from onnxgrad.optim.sparse import Idle
 from onnxgrad.ranges import check_range
 
 #: The settings that are shares of something. Other numbers need only be at least 0.
@@ -30,6 +31,16 @@ class _Rule(Optimizer):
                     raise ArgumentError(f"betas is a pair of numbers, not {value!r}")
                 for place, beta in enumerate(value):
                     check_range(f"betas[{place}]", beta, 1)
+
+    @property
+    def idle_rows(self) -> Idle:
+        # A subclass may have another formula. With no `eps`, a state of zeros gives 0 / 0.
+        if type(self).__module__ != __name__ or self.weight_decay or not getattr(self, "eps", 1):
+            return Idle.MOVES
+        has_no_memory = isinstance(self, Adagrad) or (isinstance(self, SGD) and not self.momentum)
+        if has_no_memory:
+            return Idle.STAYS
+        return Idle.MOVES if isinstance(self, Adamax) else Idle.STAYS_AT_FIRST  # It stores `eps`.
 
     def _decayed(self, weight: Slot, gradient: Tensor) -> Tensor:
         return gradient + self.weight_decay * weight if self.weight_decay else gradient

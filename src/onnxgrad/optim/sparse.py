@@ -6,13 +6,21 @@ from the rows that were looked up, when look-ups are the table's only use.
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any, NamedTuple, Self
 
 from onnxgrad import ops
 from onnxgrad.dtypes import I64
-from onnxgrad.ir import Value
-from onnxgrad.ops import Add, Gather, Parameter, Scatter, Sum, Tensor
+from onnxgrad.ops import Gather, Parameter, Scatter, Tensor
 from onnxgrad.ops.reductions import Least
+
+
+class Idle(Enum):
+    """What a rule does to a row whose gradient is zero, and to that row's state."""
+
+    MOVES = "may change it"
+    STAYS_AT_FIRST = "changes nothing, until the row has first had a gradient"
+    STAYS = "changes nothing"
 
 
 def _for_each_element(positions: Tensor, table: Tensor) -> Tensor:
@@ -24,7 +32,7 @@ def _rows_of(table: Tensor, positions: Tensor) -> Tensor:
     return Gather(0).apply(table, _for_each_element(positions, table))
 
 
-def _is_nonzero(gradient: Tensor) -> Tensor:
+def is_nonzero(gradient: Tensor) -> Tensor:
     return abs(gradient).max(tuple(range(1, gradient.ndim)), keepdims=True) > 0
 
 
@@ -38,19 +46,11 @@ class RowGradient(NamedTuple):
     @staticmethod
     def behind(gradient: Tensor) -> RowGradient | None:
         """None unless `gradient` is a sum of the gradients of look-ups of whole rows."""
-        terms, positions, rows = [gradient.value], [], []
-        for term in terms:
-            match term:
-                case Value(Add() | ops.Contiguous(), parts):
-                    terms += parts
-                case Value(Scatter(0, _, reduction), [dy, Value(ops.Broadcast(), [line])]) if (
-                    reduction is Sum and line.type.size == dy.type.shape[0] == line.type.shape[0]
-                ):
-                    positions.append(Tensor(line).reshape(-1))
-                    rows.append(Tensor(dy))
-                case _:
-                    return None
-        at, dy_rows = ops.concatenate(positions), ops.concatenate(rows)
+        found, others = ops.looked_up(gradient.value)
+        if others:
+            return None
+        at = ops.concatenate([Tensor(line).reshape(-1) for line, _ in found])
+        dy_rows = ops.concatenate([Tensor(rows) for _, rows in found])
         first_of_row = Scatter(0, gradient.shape[0], Least).apply(ops.arange(at.size), at)
         firsts = _rows_of(first_of_row, at).astype(I64)
         sums = Scatter(0, at.size).apply(dy_rows, _for_each_element(firsts, dy_rows))
@@ -88,7 +88,7 @@ class Part(Tensor):
 class Touched(Part):
     @classmethod
     def reached_by(cls, table: Parameter, gradient: Tensor) -> Self:
-        return cls(table, _is_nonzero(gradient))
+        return cls(table, is_nonzero(gradient))
 
     def assign(self, new: Tensor) -> None:
         super().assign(new)
@@ -104,7 +104,7 @@ class Rows(Part):
 
     @classmethod
     def reached_by(cls, table: Parameter, gradient: RowGradient) -> Self:
-        return cls(table, _is_nonzero(gradient.of_each()), gradient.positions)
+        return cls(table, is_nonzero(gradient.of_each()), gradient.positions)
 
     def _read(self) -> Tensor:
         return _rows_of(self.whole, self.positions)

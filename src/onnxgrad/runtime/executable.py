@@ -15,6 +15,7 @@ from onnxgrad.memory import DATA_FIELD, address_of, aligned_zeros, pointer_at
 from onnxgrad.ops import Parameter
 from onnxgrad.plan import Plan, library
 from onnxgrad.plan.regions import Region
+from onnxgrad.plan.table import Table
 from onnxgrad.runtime.engine import Engine
 from onnxgrad.runtime.workers import walker
 
@@ -80,17 +81,9 @@ class Executable:
             words[slots.FAULT] = 0
             self._walk()
             if words[slots.FAULT]:
-                raise self._failure(words[slots.FAULT])
+                raise failure(self._table, self._bases)
             self._writes = writes
         return outputs
-
-    def _failure(self, fault: int) -> BaseException:
-        if fault == library.LIBRARY_FAULT:
-            raised: BaseException = vars(library.failure).pop("error")
-            return raised
-        check = self._table.checks[fault - 1]
-        error = check.op.failure(self._bases[slots.FAULT_VALUE :].view(check.dtype)[0])
-        return type(error)(f"{error} (at {check.origin})")
 
     def observe(self, observer: Callable[[int], None]) -> None:
         """From now on, call `observer` with each launch's number when that launch has run."""
@@ -100,3 +93,14 @@ class Executable:
     def contents(self, region: Region) -> Array:
         """What a region holds at this moment of a call. Only an observer may ask."""
         return library.contents(region, self._words)
+
+
+def failure(table: Table, bases: Array) -> BaseException:
+    """What to raise for the fault that `bases` reports."""
+    fault = int(bases[slots.FAULT])
+    if fault == library.LIBRARY_FAULT:
+        raised: BaseException = vars(library.failure).pop("error")
+        return raised
+    check = table.checks[fault - 1]
+    error = check.op.failure(bases[slots.FAULT_VALUE :].view(check.dtype)[0])
+    return type(error)(f"{error} (at {check.origin})")

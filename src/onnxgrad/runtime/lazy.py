@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from onnxgrad.bounded import BoundedCache
 from onnxgrad.dtypes import FLOATS, Array
 from onnxgrad.errors import TraceError
 from onnxgrad.ir import Graph, Input, MultiOp, Result, Value, close, hint, topological
-from onnxgrad.ops import Broadcast, Bundle, Call, Constant, Scan, Tensor, View, context
+from onnxgrad.ops import Broadcast, Call, Constant, Scan, Tensor, View, context, history
 from onnxgrad.ops.questions import trace_inputs
 from onnxgrad.runtime.debug import make_executable
 from onnxgrad.runtime.engine import current_engine
@@ -28,8 +27,6 @@ _Plans = BoundedCache[tuple[Any, ...], Executable]
 _programs: BoundedCache[tuple[Graph, frozenset[str], bool], tuple[Program, _Plans]] = BoundedCache(
     128 * 400, lambda key: max(len(key[0].nodes), 400)
 )
-#: Threads may share values, and one must not let go of what another is copying.
-_history = threading.RLock()
 #: In elements: up to this mean and this largest size, a graph's values count as small.
 _SMALL_MEAN, _SMALL_LARGEST = 1 << 16, 1 << 24
 
@@ -49,20 +46,21 @@ def read(value: Value) -> Array:
                 "this tensor was made while a function was traced, and has no contents"
             )
         # A call has a compiled program of its own, and all of its results come at once.
-        with _history:
+        with history.lock:
             calls = [(x, x.op, x.inputs) for x in pending if isinstance(x.op, Call)]
         del pending  # Or every value would look as if something held it.
         for call, op, given in calls:
             if not _is_known(call):
                 _compute(given)
-                _keep(call, _run(op.body, list(map(_contents, given)), op.is_reused))
+                results = run_graph(op.body, list(map(_contents, given)), op.is_reused)
+                _keep(call, results, history.past_of(given))
         _compute([value])
     return _contents(value)
 
 
 def _is_known(value: Value) -> bool:
     if isinstance(value.op, Result) and value.data is None and value.inputs[0].data is not None:
-        _keep(value, value.inputs[0].data[value.op.index])
+        _keep(value, value.inputs[0].data[value.op.index], history.past_of(value.inputs))
     return value.data is not None or isinstance(value.op, Constant)
 
 
@@ -74,11 +72,14 @@ def _contents(value: Value) -> Array:
 
 def _compute(values: Sequence[Value]) -> None:
     if wanted := list(dict.fromkeys(x for x in values if not _is_known(x))):
-        with _history:
+        with history.lock:
             wanted += _held(wanted)
             graph, leaves = close([], wanted, _is_known)
-        for value, array in zip(wanted, _run(graph, list(map(_contents, leaves))), strict=True):
-            _keep(value, array)
+        past = history.past_of([*leaves, *graph.nodes])
+        for value, array in zip(
+            wanted, run_graph(graph, list(map(_contents, leaves))), strict=True
+        ):
+            _keep(value, array, past)
 
 
 def _held(wanted: list[Value]) -> list[Value]:
@@ -102,7 +103,7 @@ def _is_worth_keeping(value: Value) -> bool:
     return bool(value.inputs) and not _is_known(value)
 
 
-def _run(graph: Graph, arrays: list[Array], is_reused: bool = False) -> list[Array]:
+def run_graph(graph: Graph, arrays: list[Array], is_reused: bool = False) -> list[Array]:
     engine, shapes = current_engine(), tuple([array.shape for array in arrays])
 
     def make() -> tuple[Program, _Plans]:
@@ -130,10 +131,7 @@ def _is_small(graph: Graph) -> bool:
     return sum(sizes) <= _SMALL_MEAN * len(sizes) and max(sizes, default=0) <= _SMALL_LARGEST
 
 
-def _keep(value: Value, data: Any) -> None:
-    """Also lets go of the value's history, unless a gradient may yet be taken through it."""
+def _keep(value: Value, data: Any, past: history.Past) -> None:
     value.data = data
-    if context.differentiating.get():
-        return
-    with _history:
-        value.op, value.inputs = Bundle() if isinstance(value.op, MultiOp) else Constant(data), ()
+    if not context.differentiating.get():
+        history.settle(value, past)

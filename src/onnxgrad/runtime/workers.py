@@ -17,6 +17,9 @@ from onnxgrad.dtypes import I64
 from onnxgrad.kernels import launcher
 from onnxgrad.memory import aligned_zeros
 
+#: A kernel, as Python calls it.
+Walk = Callable[..., int]
+
 
 def default_threads() -> int:
     """The cores that this process may use, within its container's share of them."""
@@ -31,7 +34,7 @@ def default_threads() -> int:
     return cores
 
 
-def _native(definition: Definition) -> Callable[..., int]:
+def native(definition: Definition) -> Walk:
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)
     return signature(compile_kernel(definition, host_targets()[-1]).address)
 
@@ -52,17 +55,19 @@ class Team:
         self._words = aligned_zeros((launcher.RANGES + threads * launcher.LINE,), I64)
         self._words[[launcher.THREADS, launcher.YIELD]] = threads, _yield_address()
         self._shared = self._words.data
-        self._address = self._words.ctypes.data
-        self._walk = _native(launcher.walk_table)
+        self.address = self._words.ctypes.data
+        self._walk = native(launcher.walk_table)
         self._busy = threading.Lock()
         self._bells: list[threading.Lock] = []
 
     def alone(self, *words: int) -> Callable[[], object]:
-        return partial(self._walk, *map(ctypes.c_void_p, (*words, self._address)))
+        return partial(self._walk, *map(ctypes.c_void_p, (*words, self.address)))
 
-    def run(self, table: int, bases: int, length: int) -> None:
+    def run(self, table: int, bases: int, length: int, walk: Walk | None = None) -> None:
+        """`walk` takes the place of `walk_table`, which it may call as often as it likes."""
+        walk = walk or self._walk
         if self._busy.locked():  # The workers have another thread's plan. The bits are the same.
-            team(1).alone(table, bases, length)()
+            walk(table, bases, length, team(1).address)
             return
         with self._busy:
             while len(self._bells) < self._threads - 1:
@@ -72,17 +77,17 @@ class Team:
                 for bell in self._bells:
                     if bell.locked():
                         bell.release()
-                self._walk(table, bases, length, self._address)
+                walk(table, bases, length, self.address)
             finally:
                 self._shared[launcher.ACTIVE] = 0
 
     def _start_worker(self) -> None:
-        bell, serve, number = threading.Lock(), _native(launcher.serve), len(self._bells) + 1
+        bell, serve, number = threading.Lock(), native(launcher.serve), len(self._bells) + 1
 
         def work() -> None:
             # A ring while it is at work is kept, so none is missed just as it leaves.
             while bell.acquire():
-                serve(0, 0, number, self._address)
+                serve(0, 0, number, self.address)
 
         self._bells.append(bell)
         threading.Thread(target=work, name=f"onnxgrad-{number}", daemon=True).start()

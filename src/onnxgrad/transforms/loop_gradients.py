@@ -20,7 +20,7 @@ from onnxgrad.ops.base import Gradients
 Reverse = Callable[[list[tuple[Value, Tensor]], list[Value]], list[Tensor | None]]
 
 
-def _depending_on(sources: Iterable[Value], nodes: Iterable[Value]) -> set[Value]:
+def depending_on(sources: Iterable[Value], nodes: Iterable[Value]) -> set[Value]:
     found = set(sources)
     for value in nodes:
         if not found.isdisjoint(value.inputs):
@@ -28,7 +28,7 @@ def _depending_on(sources: Iterable[Value], nodes: Iterable[Value]) -> set[Value
     return found
 
 
-def _products(body: Graph) -> list[Value]:
+def products_in(body: Graph) -> list[Value]:
     """Each product, after whatever is only added to it. Outer products are cheap to repeat."""
     found: dict[Value, None] = {}
     for value in body.nodes:
@@ -47,8 +47,8 @@ def keep_history(value: Value) -> list[Value] | None:
         return None
     body = scan.body
     states, sequences, _ = scan.parts(body.inputs)
-    varying = _depending_on(states + sequences, body.nodes)
-    products = [x for x in _products(body) if x in varying]
+    varying = depending_on(states + sequences, body.nodes)
+    products = [x for x in products_in(body) if x in varying]
     missing = [x for x in states + products if x not in body.outputs[scan.carried :]]
     if not missing:
         return None
@@ -67,10 +67,10 @@ def _split_sums(
 ) -> tuple[Graph, list[Value], set[Value]]:
     """The summands as an additive graph of some terms; the terms; and the products to hoist."""
     nodes = topological(summands, slices.__contains__)
-    varying = _depending_on([*slices, *states], nodes)
+    varying = depending_on([*slices, *states], nodes)
     nodes = [x for x in nodes if x not in slices]
     products = {x for x in nodes if isinstance(x.op, Dot) and varying.issuperset(x.inputs)}
-    after_loop = _depending_on(products, filter(_is_additive, nodes)) - products
+    after_loop = depending_on(products, filter(_is_additive, nodes)) - products
     graph, terms = close([], summands, lambda value: value not in after_loop)
     return graph, terms, products
 
@@ -91,7 +91,7 @@ def scan_vjp(
     body = scan.body
     states, sequences, fixed = scan.parts(body.inputs)
     outside = dict(zip(body.inputs, inputs, strict=True))
-    varying = _depending_on(states + sequences, body.nodes)
+    varying = depending_on(states + sequences, body.nodes)
     # The values of a step that the backward loop can read, each with the stack that holds it.
     stacked = zip(body.outputs[scan.carried :], ys[scan.carried :], strict=True)
     stacks = {y: stack for y, stack in stacked if y in varying} | {x: outside[x] for x in sequences}

@@ -1,0 +1,238 @@
+"""Running a schedule: memory for its columns, and one native call for each pass over it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from onnxgrad.cells.ladders import Stage, as_list
+from onnxgrad.cells.native import call
+from onnxgrad.cells.schedule import Schedule
+from onnxgrad.codegen import compile_kernel, host_targets
+from onnxgrad.dtypes import I64, U8, Array
+from onnxgrad.errors import MemoryLimitError
+from onnxgrad.ir import TensorType, Value
+from onnxgrad.kernels import batches, launcher
+from onnxgrad.kernels.batches import ADDED, FETCH, Move
+from onnxgrad.memory import ALIGNMENT, Recycler, address_of, aligned_zeros
+from onnxgrad.plan.axes import round_up
+from onnxgrad.runtime.engine import current_engine
+from onnxgrad.runtime.executable import failure
+from onnxgrad.runtime.lazy import read
+from onnxgrad.runtime.workers import team
+
+#: Held while tapes are computed. Threads share ladders, and may share tapes.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+_SMALL = 1 << 16
+
+
+class Pool:
+    """Blocks of memory that are used again once they are dropped, which spares page faults."""
+
+    def __init__(self) -> None:
+        self._recycler = Recycler()
+
+    def block(self, size: int) -> Array:
+        try:
+            if size < _SMALL:
+                return aligned_zeros((size,), U8)
+            size = 1 << (size - 1).bit_length() if size < Recycler.LARGEST else size
+            return self._recycler.array((size,), U8, size)
+        except MemoryError:
+            raise MemoryLimitError(
+                f"these calls need {size:,} bytes, which are not to be had"
+            ) from None
+
+
+_results, _columns, _panels = Pool(), Pool(), Pool()
+
+
+def _laid_out(pool: Pool, sizes: Sequence[int]) -> tuple[Array, list[int]]:
+    """A block, and the addresses in it of parts of these sizes."""
+    starts, end = [], 0
+    for size in sizes:
+        starts.append(end)
+        end += round_up(size or 1, ALIGNMENT)
+    block = pool.block(end)
+    first = address_of(block)
+    return block, [first + start for start in starts]
+
+
+def view(blocks: Iterable[Array], address: int, type: TensorType) -> Array:
+    """What lies at `address`, in one of the blocks."""
+    block = next(x for x in blocks if 0 <= address - address_of(x) < x.size)
+    shape: Any = type.shape
+    return np.ndarray(shape, type.dtype, block, address - address_of(block))
+
+
+@cache
+def _walk_address() -> int:
+    return compile_kernel(launcher.walk_table, host_targets()[-1]).address
+
+
+class Run:
+    """One evaluation of some calls. The tapes keep the results; all else goes with this object."""
+
+    def __init__(self, schedule: Schedule, numbers: Sequence[int] | None) -> None:
+        self._schedule, self._engine = schedule, current_engine()
+        self.lanes, self._batches = schedule.order(numbers)
+        self._shared = [list(map(read, lane.shared)) for lane in self.lanes]
+        self._places = schedule.places.copy()
+        lasting: list[tuple[int, int]] = []
+        passing: list[tuple[int, int]] = []
+        for place, (form, *_, wants_gradient) in enumerate(self.lanes):
+            used = form.passing if wants_gradient else form.passing_forward
+            lasting += [(place, column) for column in form.outputs]
+            passing += [(place, column) for column in used]
+        self._rows = [
+            x.form.sums.padded(len(x.records)) if x.wants_gradient else len(x.records)
+            for x in self.lanes
+        ]
+        self._columns: list[dict[int, int]] = [{} for _ in self.lanes]
+        self._blocks = [self._allocate(_results, lasting), self._allocate(_columns, passing)]
+        for place, (form, _, records, _) in enumerate(self.lanes):
+            self._point(self._places, place, enumerate(form.outputs))
+            for word in range(form.arguments.stop, len(form.record_format)):
+                self.column(place, word).view(I64)[...] = records[:, word]
+
+    def _allocate(self, pool: Pool, columns: list[tuple[int, int]]) -> Array:
+        sizes = [self._rows[lane] * self.lanes[lane].form.sizes[column] for lane, column in columns]
+        block, addresses = _laid_out(pool, sizes)
+        for (lane, column), address in zip(columns, addresses, strict=True):
+            self._columns[lane][column] = address
+        return block
+
+    def _point(self, places: Array, lane: int, columns: Iterable[tuple[int, int]]) -> None:
+        """Give some results of each of a lane's calls their rows of some columns."""
+        form, _, records, _ = self.lanes[lane]
+        for result, column in columns:
+            rows = np.arange(len(records)) * form.sizes[column] + self._columns[lane][column]
+            places[records[:, 0] + result] = rows
+
+    def column(self, lane: int, column: int) -> Array:
+        type, rows = self.lanes[lane].form.columns[column], len(self.lanes[lane].records)
+        return view(self._blocks, self._columns[lane][column], type.with_shape((rows, *type.shape)))
+
+    def _clear(self, lane: int, columns: Iterable[int], first: int) -> None:
+        for column in columns:
+            size = self.lanes[lane].form.sizes[column]
+            start = self._columns[lane][column] + first * size
+            ctypes.memset(start, 0, (self._rows[lane] - first) * size)
+
+    def forward(self) -> None:
+        stages: dict[int, Work] = {
+            place: (form.forward, [(word, word, FETCH) for word in form.arguments], [])
+            for place, (form, *_) in enumerate(self.lanes)
+        }
+        self._run(stages, self._batches, self._places)
+        for tape, start in self._schedule.tapes.items():
+            computed = self._places[start : start + len(tape.places)]
+            is_new = (tape.places == 0) & (
+                computed != self._schedule.places[start : start + len(computed)]
+            )
+            if is_new.any():
+                tape.memory.append(self._blocks[0])
+                tape.size += self._blocks[0].size // len(self._schedule.tapes)
+                tape.places[is_new] = computed[is_new]
+
+    def backward(self, number: int, type: TensorType, total_for: Callable[[Value], Array]) -> None:
+        """From the scalar `number`. Adds to the total of each shared operand that is summed."""
+        places = np.zeros_like(self._places)
+        stages: dict[int, Work] = {}
+        sums: dict[int, Work] = {}
+        for place, (form, shared, records, wants_gradient) in enumerate(self.lanes):
+            if wants_gradient:
+                self._point(places, place, form.seeds.items())
+                self._clear(place, form.seeds.values(), 0)
+                self._clear(place, form.sums.reads, len(records))
+                moves = [(w, n, ADDED.index(form.columns[n].dtype)) for w, n in form.flows.items()]
+                if form.backward.writes:
+                    stages[place] = form.backward, moves, []
+                if form.summed:
+                    sums[place] = form.sums, [], [total_for(shared[n]) for n in form.summed]
+        view(self._blocks, int(places[number]), type)[...] = 1
+        is_run = np.zeros(len(self.lanes), bool)
+        is_run[list(stages)] = True
+        self._run(
+            stages, np.ascontiguousarray(self._batches[is_run[self._batches[:, 0]]][::-1]), places
+        )
+        self._run(sums, np.array([(lane, 0, self._rows[lane]) for lane in sums], I64), places)
+
+    def spend(self) -> None:
+        """Make constants of the values that the gradient has passed through."""
+        spent = np.zeros(len(self._places), bool)
+        for form, _, records, wants_gradient in self.lanes:
+            for result in range(len(form.results) if wants_gradient else 0):
+                spent[records[:, 0] + result] = True
+        for tape, start in self._schedule.tapes.items():
+            tape.spent |= spent[start : start + len(tape.spent)]
+        for tape in self._schedule.tapes:
+            tape.drop_spent()
+
+    def _run(self, stages: dict[int, Work], order: Array, places: Array) -> None:
+        if not stages:
+            return
+        engine, widest = self._engine, np.zeros(len(self.lanes), I64)
+        np.maximum.at(widest, order[:, 0], order[:, 2])
+        ladders = {n: work[0].ladder(engine, int(widest[n])) for n, work in stages.items()}
+        sizes = [size for ladder in ladders.values() for _, size in ladder.derived.values()]
+        _kept, panels = _laid_out(_panels, sizes)
+        lanes, lists = np.zeros((len(self.lanes), len(batches.Lane._fields)), I64), []
+        peak, threads, unused = 0, 1, iter(panels)
+        for place, ladder in ladders.items():
+            operands, moves = self._lists(place, *stages[place])
+            derived = [word for _ in ladder.derived for word in (next(unused), 0)]
+            lists.append(words := np.array([*operands, *moves, *derived], I64))
+            start, records = address_of(words), self.lanes[place].records
+            lanes[place] = batches.Lane(
+                rungs=address_of(ladder.words),
+                operands=start,
+                moves=start + len(operands) * I64.itemsize,
+                derived=start + (len(operands) + len(moves)) * I64.itemsize,
+                records=address_of(records),
+                record_words=records.shape[1],
+            )
+            usable = [rung for rung in ladder.rungs if rung.rows <= widest[place]]
+            peak = max(peak, *ladder.peak_bytes[: len(usable)])
+            threads = engine.threads if usable[-1].is_worth_sharing else threads
+        failed = np.zeros(1, I64)
+        with engine.lock:
+            call(
+                batches.run_batches,
+                threads,
+                batches=order,
+                count=len(order),
+                lanes=lanes,
+                places=places,
+                arena=engine.reserve(peak),
+                walk=_walk_address(),
+                alone=team(1).address,
+                failed=failed,
+            )
+        for ladder in ladders.values() if failed[0] else ():
+            if found := ladder.tables.get(int(failed[0])):
+                raise failure(*found[:2])
+
+    def _lists(
+        self, lane: int, stage: Stage, moves: list[tuple[int, int, int]], totals: list[Array]
+    ) -> tuple[list[int], list[int]]:
+        addresses, sizes = self._columns[lane], self.lanes[lane].form.sizes
+        reads, writes = ([(addresses[n], sizes[n]) for n in x] for x in (stage.reads, stage.writes))
+        whole = [(address_of(x), 0) for x in (*self._shared[lane], *totals)]
+        listed = [Move(word, addresses[n], sizes[n], action) for word, n, action in moves]
+        return as_list([*reads, *whole, *writes]), as_list(listed)
+
+
+#: A lane's stage, its moves as (word, column, action), and the totals that it adds to.
+Work = tuple[Stage, list[tuple[int, int, int]], list[Array]]
