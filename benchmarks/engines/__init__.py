@@ -19,7 +19,7 @@ _MODULES = {
     "onnxruntime": ("ort", {}),
     "openvino": ("vino", {}),
 }
-PEERS = list(_MODULES)[1:]
+PEERS = [*list(_MODULES)[1:], "dynet"]
 
 
 def maker(engine, task, **options):

@@ -1,6 +1,6 @@
 """Each suite takes a `Run`, and adds the rows of its table."""
 
-from benchmarks.suites import accuracy, costs, machine, networks, operators, ranks, speed
+from benchmarks.suites import accuracy, costs, dynamic, machine, networks, operators, ranks, speed
 
 SUITES = {
     suite.__name__: suite
@@ -12,6 +12,7 @@ SUITES = {
         speed.untuned,
         speed.avx2,
         speed.chain,
+        dynamic.dynamic,
         networks.networks,
         machine.threads,
         ranks.ranks,

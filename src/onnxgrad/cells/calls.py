@@ -52,9 +52,6 @@ class Taped(Tensor):
         ]
         return Tensor(Stacked(tape, numbers, kind)()) if len(numbers) == len(parts) else None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ops.tensor, (self.numpy(),)
-
     def __repr__(self) -> str:
         return f"Tensor({self._kind.type})"
 
