@@ -16,7 +16,7 @@ from onnxgrad.distributed.world import World
 from onnxgrad.dtypes import I64, Array
 from onnxgrad.errors import InputError
 from onnxgrad.ops import Tensor, context
-from onnxgrad.ops.collectives import Division
+from onnxgrad.ops.division import Division
 from onnxgrad.train.named import Batch
 
 T = TypeVar("T")

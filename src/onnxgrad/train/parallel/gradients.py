@@ -15,7 +15,8 @@ from onnxgrad import ops
 from onnxgrad.dtypes import F64, I64, DType, widened
 from onnxgrad.ir import hint, same
 from onnxgrad.ops import Parameter, Tensor
-from onnxgrad.ops.collectives import Deal, Division, Finish, Start
+from onnxgrad.ops.collectives import Deal, Finish, Start
+from onnxgrad.ops.division import Division
 from onnxgrad.ops.questions import trace_inputs
 from onnxgrad.optim.sparse import RowGradient
 from onnxgrad.train.named import Batch

@@ -16,7 +16,8 @@ from onnxgrad.distributed.world import World
 from onnxgrad.dtypes import F64, U64
 from onnxgrad.ir import located
 from onnxgrad.ops import Parameter, Tensor, context
-from onnxgrad.ops.collectives import AllSum, Division, division
+from onnxgrad.ops.collectives import AllSum, division
+from onnxgrad.ops.division import Division
 from onnxgrad.optim.base import Gradients
 from onnxgrad.train.named import Batch
 from onnxgrad.train.objectives import Measured
