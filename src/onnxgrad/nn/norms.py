@@ -11,6 +11,7 @@ from onnxgrad.nn import init
 from onnxgrad.nn.dense import check_counts, operand
 from onnxgrad.nn.module import Buffer, Module
 from onnxgrad.ops import Parameter, Tensor, channels, context
+from onnxgrad.ops.collectives import count_over_ranks
 from onnxgrad.ranges import check_range
 
 
@@ -112,7 +113,7 @@ class BatchNorm(_Norm):
     def forward(self, x: Any) -> Tensor:
         x, scale, bias = self._with_channels(x)
         mode, running = context.mode.get(), (self.running_mean, self.running_var)
-        count = x.size // x.shape[1]
+        count = count_over_ranks(x.size // x.shape[1])
         # One value has no variance, and the last batch of an epoch may hold no more.
         if not mode.training or mode.batch_norm == "frozen" or count < 2:
             return channels.FrozenBatchNorm(self.eps).apply(*ops.promote(x, scale, bias, *running))
