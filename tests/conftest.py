@@ -23,3 +23,9 @@ def command(monkeypatch, capsys):
         return caught.value.code, "".join(capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def threads_for_small_plans(monkeypatch):
+    """Or tests of small tensors would all run on one thread."""
+    monkeypatch.setattr("onnxgrad.plan.table.WORTH_SHARING", 0)

@@ -135,6 +135,9 @@ def slide(rng, x, values):
     window = {"stride": rng.choice([1, 2]), "padding": 1}
     if rng.random() < 0.4:
         return og.average_pool(x, 3, **window)
+    if rng.random() < 0.3:
+        filters = _fitted(rng, values, (x.shape[1], 1, *rng.choices([2, 3], k=x.ndim - 2)))
+        return og.conv(x, filters, **window, groups=int(x.shape[1])) * 0.2
     shape = (rng.choice([1, 4, 17]), x.shape[1], *rng.choices([1, 2, 3], k=x.ndim - 2))
     return og.conv(x, _fitted(rng, values, shape), **window) * 0.2
 

@@ -8,13 +8,11 @@ from benchmarks.workloads import TUNED
 
 def gradients(run):
     """A ReLU that rounds to the other side moves every earlier gradient, in any float32 engine."""
-    title = "Relative error of float32 gradients against float64 (goal: 1e-4)"
+    title = "Relative error of the worst float32 gradient against float64 (goal: 1e-4)"
     for workload in run.workloads(TUNED):
         run.prepare(workload)
-        row = {"Workload": workload.name}
-        for engine, (whole, worst) in once("gradients.errors", workload, run.folder).items():
-            row |= {engine: whole, f"{engine}, worst tensor": worst}
-        run.add(title, row | {"Met": row["onnxgrad, worst tensor"] <= 1e-4})
+        errors = once("gradients.errors", workload, run.folder)
+        run.add(title, {"Workload": workload.name, **errors, "Met": errors["onnxgrad"] <= 1e-4})
 
 
 def fashion(run):

@@ -23,6 +23,8 @@ from onnxgrad.plan.regions import Address, Buffer, Launch, Offsets, Region, Word
 from onnxgrad.plan.transposes import transposing_launch
 
 MOST_LINKS = 8
+#: Bytes. A smaller buffer stays in the cache from launch to launch.
+LARGE = 512 << 10
 #: The bytes of the first link's result that a block should have: at least, and at best.
 SMALLEST_BLOCK, BLOCK = 2 << 10, 16 << 10
 
@@ -45,7 +47,7 @@ def can_join(chain: Launch, link: Launch, machine: Machine) -> bool:
     nests = chain.nests + link.nests
     moved = {nest.operands[-1].buffer.root for nest in chain.nests if nest.is_copy}
     used = {x.source.root for x in link.nests[0].operands if isinstance(x.source, Buffer)}
-    if len(nests) > MOST_LINKS or all(x.size < machine.target.cache_bytes for x in moved & used):
+    if len(nests) > MOST_LINKS or all(x.size < LARGE for x in moved & used):
         return False
     cut = _cut(nests)
     return cut is not None and (

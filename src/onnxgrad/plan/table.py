@@ -64,10 +64,10 @@ class Plan:
     @property
     def is_worth_sharing(self) -> bool:
         """Whether more threads could gain more than it costs to move data between their caches."""
-        if any(step.definition is launcher.repeat for step in self.steps):
-            return any(step.tiles > 1 for step in self.steps)
+        loops = any(step.definition is launcher.repeat for step in self.steps)
         cycles = accumulate(step.flops / 64 + step.bytes / 32 for step in self.steps)
-        return any(total > WORTH_SHARING for total in cycles)
+        is_long = loops or any(total > WORTH_SHARING for total in cycles)
+        return is_long and any(step.tiles > 1 for step in self.steps)
 
     @cached_property
     def kernels(self) -> int:
