@@ -32,13 +32,13 @@ def random_graph(m, x, seed):
 
 
 def test_a_tensor_that_is_still_held_is_computed_once(monkeypatch):
-    products, run = [], lazy._run
+    products, run = [], lazy.run_graph
 
     def counting(graph, *rest):
         products.extend(x for x in graph.nodes if isinstance(x.op, og.ops.Dot))
         return run(graph, *rest)
 
-    monkeypatch.setattr(lazy, "_run", counting)
+    monkeypatch.setattr(lazy, "run_graph", counting)
     x = normal(4, 4)
     h = og.tanh(og.tensor(x) @ x).reshape(16)
     assert_close([h.sum(), h.max(), h], [f(np.tanh(x @ x).ravel()) for f in (sum, max, np.copy)])
