@@ -43,6 +43,7 @@ def _outcome(run, name, entrants, goal):
 
 def _table(run, title, job, workloads, peers, goals, environment=None, **options):
     environment, precision = environment or {}, options.get("precision", "float32")
+    peak = 0
     for workload in workloads:
         facts, rivals = run.prepare(workload), run.peers(*peers)
         flops, expected = facts["flops"][job.task], facts["expected"][job.task]
@@ -52,8 +53,8 @@ def _table(run, title, job, workloads, peers, goals, environment=None, **options
         with ready(run, entrants, job, workload, run.folder, expected, **environment):
             race(entrants)
         cells, notes = _outcome(run, workload.name, entrants, goals.get(workload.name))
-        peak = None if entrants[0].fault else once("peaks.flops", precision, **environment)
-        share = peak and 100 * flops / entrants[0].seconds / peak
+        peak = max(peak, once("peaks.flops", precision, **environment))  # Noise only lowers it.
+        share = None if entrants[0].fault else 100 * flops / entrants[0].seconds / peak
         row = {"Workload": workload.name, **cells, "Of peak, %": share}
         if run.options.seed is not None:
             row |= {"Input": crossed(workload.shape), "Widths": crossed(workload.widths)}
