@@ -1,5 +1,6 @@
 """Automatic batching, against the same Python run one example at a time under `og.grad`."""
 
+import copy
 import gc
 import threading
 import tracemalloc
@@ -287,6 +288,43 @@ def test_a_cell_traces_inside_transforms():
     assert og.jit(lambda x: pick(x, 2))(x[1]).item() == 6
     assert og.vmap(lambda x: pick(x, 1))(x).numpy().tolist() == [2, 4]
     assert og.grad(lambda x: pick(x, 1))(x[0]).numpy().tolist() == [0, 2, 0]
+
+
+def test_layers_as_cells_train_as_under_a_trainer():
+    """A convolution, a norm, a loop and a tied table all get their gradients by other routes."""
+
+    class Mixed(og.nn.Module):
+        def __init__(self):
+            self.table, self.conv = og.nn.Embedding(9, 4), og.nn.Conv1d(4, 4, 2)
+            self.norm, self.mix = og.nn.LayerNorm(4), og.nn.Linear(4, 4)
+
+        @og.cell
+        def one(self, ids):
+            x = self.norm(self.conv(self.table(ids).T[None])[0].T)
+            h, _ = og.scan(lambda h, x: (og.tanh(self.mix(h) + x), None), og.zeros(4), x)
+            return self.table.weight @ h
+
+        def forward(self, ids):
+            return og.vmap(self.one)(ids)
+
+    rng, model = np.random.default_rng(0), Mixed()
+    ids, labels, other = rng.integers(9, size=(7, 5)), rng.integers(9, size=7), copy.deepcopy(model)
+    expected = og.Trainer(other, "cross_entropy", og.optim.SGD(1.0)).step({"ids": ids, "y": labels})
+    losses = [og.cross_entropy(model.one(x), y) for x, y in zip(ids, labels, strict=True)]
+    loss = og.optim.SGD(1.0).minimize(og.stack(losses).mean())
+    assert_same((loss, weights(model)), (expected, weights(other)))
+
+
+def test_a_stack_of_results_is_a_tensor_like_any_other():
+    def loss(w):
+        row = og.cell(lambda x: og.tanh(w * x))
+        rows = og.stack([row(x / 4) for x in range(5)], axis=1)
+        return (og.softmax(rows, 1) * rows).sum() + og.stack([row(1.0), row(2.0)]).mean(0)[1]
+
+    start = np.float32([0.5, -1, 2])
+    w = og.Parameter(start)
+    og.optim.SGD(1.0).minimize(loss(w))
+    np.testing.assert_allclose(start - w.numpy(), og.grad(loss)(start).numpy(), atol=1e-5)
 
 
 @pytest.fixture

@@ -15,45 +15,28 @@ import numpy as np
 from onnxgrad import ops
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.cells import plain
+from onnxgrad.cells.shortcuts import shortcut_for
 from onnxgrad.cells.signatures import SHARED, STATIC, Signature, real_type, trace_signature
-from onnxgrad.cells.tape import MOST_VALUES, Group, Kind, Recorded, Stacked, Tape, local, open_tape
+from onnxgrad.cells.tape import (
+    MOST_VALUES,
+    Group,
+    Kind,
+    Tape,
+    Taped,
+    local,
+    open_tape,
+)
 from onnxgrad.dtypes import FLOATS, I64
 from onnxgrad.errors import ArgumentError
-from onnxgrad.ir import TensorType, Value
+from onnxgrad.ir import TensorType
 from onnxgrad.ops import Parameter, Tensor, context
 from onnxgrad.ops.leaves import as_array
 from onnxgrad.transforms import tree
 
 _trace, _differentiating, _mode = context.trace.get, context.differentiating.get, context.mode.get
-_outdated, _new = context.outdated, object.__new__
-
-
-class Taped(Tensor):
-    """A cell's result. It only becomes a value of the ordinary graph when a plain op takes it."""
-
-    __slots__ = ("_kind", "_made", "_number", "_tape")
-    _kind: Kind
-    _made: Value
-    _number: int
-    _tape: Tape
-
-    @property
-    def _value(self) -> Value:  # type: ignore[override]
-        try:
-            return self._made
-        except AttributeError:
-            self._made = Recorded(self._tape, self._number, self._kind)()
-            return self._made
-
-    def stacked(self, parts: Sequence[Any]) -> Tensor | None:
-        tape, kind = self._tape, self._kind
-        numbers = [
-            x._number for x in parts if type(x) is Taped and x._tape is tape and x._kind is kind
-        ]
-        return Tensor(Stacked(tape, numbers, kind)()) if len(numbers) == len(parts) else None
-
-    def __repr__(self) -> str:
-        return f"Tensor({self._kind.type})"
+_outdated = context.outdated
+#: Of a cell's signatures on one tape, this many get a shortcut.
+_MOST_SHORTCUTS = 4
 
 
 class _Recorder(NamedTuple):
@@ -86,35 +69,41 @@ def _recording(function: Callable[..., Any]) -> Callable[..., Any]:
             args, kwargs = _numbers_as_data((args, kwargs))
             return function(*args, **kwargs)
         tape = local.tape()
-        if tape is None or tape.mode is not _mode() or tape.outdated is not _outdated[0]:
+        if (
+            tape is None
+            or tape.mode is not _mode()
+            or tape.outdated is not _outdated[0]
+            or tape.count > MOST_VALUES
+        ):
             tape = open_tape()
-        key: list[Any] = [known, bool(kwargs)]
-        words: list[Any] = []
-        numbers: list[Any] = []
-        _take_apart((args, kwargs) if kwargs else args, tape, key, words, numbers)
         try:
-            group, kinds, build, complete = tape.recorders[tuple(key)]
-        except (KeyError, TypeError):
-            group, kinds, build, complete = known.recorder(tape, key)
-        if complete is not None:
-            complete(words, numbers)
-        number = tape.count
-        try:
-            group.records += group.pack(number, *words, *numbers)
+            if not kwargs:
+                for shortcut in tape.shortcuts.get(known, ()):
+                    if (results := shortcut(tape, args)) is not None:
+                        return results
+            return _record(tape, known, args, kwargs)
         except struct.error:
-            raise ArgumentError(f"a cell's integers must fit in int64, unlike {numbers}") from None
-        results = []
-        for kind in kinds:
-            result = _new(Taped)
-            result._tape, result._number, result._kind = tape, number, kind
-            results.append(result)
-            number += 1
-        tape.count = number
-        if number > MOST_VALUES:
-            tape.close()
-        return build(results)
+            raise ArgumentError("the integers that a cell is given must fit in int64") from None
 
     return recorded
+
+
+def _record(tape: Tape, known: _Signatures, args: Any, kwargs: dict[str, Any]) -> Any:
+    key: list[Any] = [known, bool(kwargs)]
+    words: list[Any] = []
+    numbers: list[Any] = []
+    _take_apart((args, kwargs) if kwargs else args, tape, key, words, numbers)
+    try:
+        group, kinds, build, complete = tape.recorders[tuple(key)]
+    except (KeyError, TypeError):
+        group, kinds, build, complete = known.recorder(tape, key)
+    if complete is not None:
+        complete(words, numbers)
+    results = []
+    for number, kind in enumerate(kinds, tape.record(group, words + numbers)):
+        results.append(result := Taped())
+        result._tape, result._number, result._kind = tape, number, kind
+    return build(results)
 
 
 def _take_apart(
@@ -242,6 +231,10 @@ class _Signatures:
             _builder(signature.structure),
             complete if captured or signature.is_unseeded else None,
         )
+        shortcuts = tape.shortcuts.setdefault(self, [])
+        if recorder.complete is None and len(shortcuts) < _MOST_SHORTCUTS:
+            found = shortcut_for(entries, recorder.group, signature.kinds, signature.structure)
+            shortcuts[:0] = [found] if found else []  # The first is often of a start, and rare.
         return recorder
 
 

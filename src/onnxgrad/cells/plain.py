@@ -113,14 +113,19 @@ def absorb(tape: Tape, root: Value) -> None:
             holes = [Input(value.op.kind.type)() for _ in value.op.numbers]
             graph = Graph(holes, [ops.stack(list(map(Tensor, holes))).value])
             _call(tape, graph, _numbers_of(tape, value.op), [], [value])
+        elif _only_reshapes(value) and isinstance(same := value.inputs[0].op, Recorded):
+            value.op, value.inputs = Recorded(same.tape, same.number, Kind.of(value.type)), ()
     if isinstance(root.op, Recorded):
         return
     leaves, fixed = _classify(order, root)
-    if leaves:
-        order = topological([root], lambda x: x in leaves or is_given(x))
+    order = topological([root], lambda x: x in leaves or is_given(x))
     order = [x for x in order if x is root or not (x in leaves or x in fixed or is_given(x))]
     for outputs, nodes in _pieces(order):
         _record(tape, outputs, nodes, fixed)
+
+
+def _only_reshapes(value: Value) -> bool:
+    return isinstance(value.op, Reshape | Sum) and value.type.size == value.inputs[0].type.size > 0
 
 
 def _picked_axis(value: Value) -> int | None:

@@ -19,7 +19,7 @@ from onnxgrad.cells.forms import Form
 from onnxgrad.dtypes import BOOL, FLOATS, I64, Array
 from onnxgrad.ir import TensorType, Value, topological
 from onnxgrad.memory import address_of
-from onnxgrad.ops import Constant, Parameter, context, history
+from onnxgrad.ops import Constant, Parameter, Tensor, context, history
 
 #: A tape is closed at about this many values, so that graphs which nobody reads can be freed.
 MOST_VALUES = 1 << 17
@@ -97,6 +97,36 @@ class Stacked(OnTape):
         return np.array(OnTape.reader(self.tape, self._numbers, self.kind.type))
 
 
+class Taped(Tensor):
+    """A cell's result. It only becomes a value of the ordinary graph when a plain op takes it."""
+
+    __slots__ = ("_kind", "_made", "_number", "_tape")
+    _kind: Kind
+    _made: Value
+    _number: int
+    _tape: Tape
+
+    __init__ = object.__init__  # Whoever records the call fills in the slots.
+
+    @property
+    def _value(self) -> Value:  # type: ignore[override]
+        try:
+            return self._made
+        except AttributeError:
+            self._made = Recorded(self._tape, self._number, self._kind)()
+            return self._made
+
+    def stacked(self, parts: Sequence[Any]) -> Tensor | None:
+        tape, kind = self._tape, self._kind
+        numbers = [
+            x._number for x in parts if type(x) is Taped and x._tape is tape and x._kind is kind
+        ]
+        return Tensor(Stacked(tape, numbers, kind)()) if len(numbers) == len(parts) else None
+
+    def __repr__(self) -> str:
+        return f"Tensor({self._kind.type})"
+
+
 def trains(shared: Value) -> bool:
     """Whether it needs a gradient."""
     return shared.type.dtype in FLOATS and bool(_parameters_of([shared]))
@@ -139,6 +169,7 @@ class Tape:
         self.mode: context.Mode | None = None
         self.outdated: object = None
         self.recorders: dict[Hashable, Any] = {}
+        self.shortcuts: dict[Hashable, list[Any]] = {}
         self.numbered: dict[Hashable, Any] = {}
         #: Each value's address once it is computed, and the memory that those point into.
         self.places = np.zeros(0, I64)
@@ -208,7 +239,8 @@ class Tape:
 
     def close(self) -> None:
         """Also makes `places` and `spent` cover every value."""
-        self.is_open, self.mode, self.recorders, self.numbered = False, None, {}, {}
+        self.is_open, self.mode = False, None
+        self.recorders, self.shortcuts, self.numbered = {}, {}, {}
         if more := self.count - len(self.places):
             self.places = np.concatenate([self.places, np.zeros(more, I64)])
             self.spent = np.concatenate([self.spent, np.zeros(more, BOOL)])
@@ -247,5 +279,6 @@ def open_tape() -> Tape:
         tape, in_use[0] = Tape(), True
         local.tape = weakref.ref(tape)
     if tape.mode is not context.mode.get() or tape.outdated is not context.outdated[0]:
-        tape.mode, tape.outdated, tape.recorders = context.mode.get(), context.outdated[0], {}
+        tape.mode, tape.outdated = context.mode.get(), context.outdated[0]
+        tape.recorders, tape.shortcuts = {}, {}
     return tape

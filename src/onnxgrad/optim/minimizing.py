@@ -35,6 +35,10 @@ class Minimizer:
         self._updates: dict[Parameter, _Update] = {}
         self._sizes: set[int] = set()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the optimizer compiles its own."""
+        return type(None), ()
+
     def step(self, optimizer: Optimizer, loss: Tensor, clip_norm: float | None) -> float:
         _check(loss)
         if clip_norm is not None:
