@@ -11,7 +11,10 @@ import pytest
 
 import onnxgrad as og
 from onnxgrad.cells import ladders
+from onnxgrad.cells.schedule import Schedule
+from onnxgrad.ir import close, interpret
 from onnxgrad.ops import history
+from onnxgrad.runtime.program import Program
 
 WORDS, WIDTH, CLASSES = 40, 5, 3
 
@@ -101,8 +104,6 @@ def descent(network, loss):
 
 def interpreted(function, network):
     """The loss and the gradients of the whole graph, from the ops' NumPy meanings."""
-    from onnxgrad.ir import close, interpret
-
     loss, gradients = og.value_and_grad(function)(network)
     graph, _ = close([], [x.value for x in (loss, *gradients.values())], lambda _: False)
     loss, *arrays = interpret(graph, [])
@@ -329,8 +330,6 @@ def test_a_stack_of_results_is_a_tensor_like_any_other():
 
 @pytest.fixture
 def plans(monkeypatch):
-    from onnxgrad.runtime.program import Program
-
     made, plan = [], Program.plan
     monkeypatch.setattr(Program, "plan", lambda *args: made.append(1) or plan(*args))
     return made
@@ -348,8 +347,6 @@ def test_a_new_graph_plans_nothing(plans):
 
 
 def test_batches_are_as_few_as_can_be():
-    from onnxgrad.cells.schedule import Schedule
-
     def height(tree):
         return 0 if isinstance(tree, int) else 1 + max(map(height, tree))
 

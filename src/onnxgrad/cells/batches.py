@@ -5,17 +5,18 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from onnxgrad.cells.ladders import Stage, as_list
+from onnxgrad.bounded import BoundedCache
+from onnxgrad.cells.ladders import Stage, as_list, bytes_of
 from onnxgrad.cells.native import call
 from onnxgrad.cells.schedule import Schedule
 from onnxgrad.codegen import compile_kernel, host_targets
-from onnxgrad.dtypes import I64, U8, Array
+from onnxgrad.dtypes import I64, U8, Array, widened
 from onnxgrad.errors import MemoryLimitError
 from onnxgrad.ir import TensorType, Value
 from onnxgrad.kernels import batches, launcher
@@ -25,7 +26,6 @@ from onnxgrad.plan.axes import round_up
 from onnxgrad.runtime.engine import current_engine
 from onnxgrad.runtime.executable import failure
 from onnxgrad.runtime.lazy import read
-from onnxgrad.runtime.workers import team
 
 #: Held while tapes are computed. Threads share ladders, and may share tapes.
 lock = threading.RLock()
@@ -56,6 +56,14 @@ class Pool:
 
 
 _results, _columns, _panels = Pool(), Pool(), Pool()
+_gradients: BoundedCache[TensorType, Pool] = BoundedCache(64)
+
+
+def room_for(type: TensorType) -> Array:
+    """For the gradient of a tensor of that type."""
+    type = TensorType(widened(type.dtype), type.shape)
+    block = _gradients.get_or_make(type, Pool).block(bytes_of(type) or 1)
+    return view([block], address_of(block), type)
 
 
 def _laid_out(pool: Pool, sizes: Sequence[int]) -> tuple[Array, list[int]]:
@@ -146,12 +154,11 @@ class Run:
                 tape.size += self._blocks[0].size // len(self._schedule.tapes)
                 tape.places[is_new] = computed[is_new]
 
-    def backward(self, number: int, type: TensorType, total_for: Callable[[Value], Array]) -> None:
-        """From the scalar `number`. Adds to the total of each shared operand that is summed."""
+    def backward(self, number: int, type: TensorType) -> None:
+        """From the scalar `number`."""
         places = np.zeros_like(self._places)
         stages: dict[int, Work] = {}
-        sums: dict[int, Work] = {}
-        for place, (form, shared, records, wants_gradient) in enumerate(self.lanes):
+        for place, (form, _, records, wants_gradient) in enumerate(self.lanes):
             if wants_gradient:
                 self._point(places, place, form.seeds.items())
                 self._clear(place, form.seeds.values(), 0)
@@ -159,15 +166,29 @@ class Run:
                 moves = [(w, n, ADDED.index(form.columns[n].dtype)) for w, n in form.flows.items()]
                 if form.backward.writes:
                     stages[place] = form.backward, moves, []
-                if form.summed:
-                    sums[place] = form.sums, [], [total_for(shared[n]) for n in form.summed]
         view(self._blocks, int(places[number]), type)[...] = 1
         is_run = np.zeros(len(self.lanes), bool)
         is_run[list(stages)] = True
         self._run(
             stages, np.ascontiguousarray(self._batches[is_run[self._batches[:, 0]]][::-1]), places
         )
-        self._run(sums, np.array([(lane, 0, self._rows[lane]) for lane in sums], I64), places)
+
+    def sums(self) -> Iterator[tuple[Value, Array]]:
+        """After `backward`: shared operands, each with a part of its gradient, to keep."""
+        done = {n: 0 for n, x in enumerate(self.lanes) if x.wants_gradient and x.form.summed}
+        while done:
+            stages: dict[int, Work] = {}
+            order: list[tuple[int, int, int]] = []
+            parts: list[tuple[Value, Array]] = []
+            for place, first in done.items():
+                form, shared, *_ = self.lanes[place]
+                rooms = [room_for(shared[n].type) for n in form.summed]
+                stages[place] = form.sums, [], rooms
+                order.append((place, first, min(self._rows[place] - first, form.sums.counts[-1])))
+                parts += zip([shared[n] for n in form.summed], rooms, strict=True)
+            self._run(stages, np.array(order, I64), self._places)
+            yield from parts
+            done = {n: first + rows for n, first, rows in order if first + rows < self._rows[n]}
 
     def spend(self) -> None:
         """Make constants of the values that the gradient has passed through."""
@@ -203,9 +224,10 @@ class Run:
                 records=address_of(records),
                 record_words=records.shape[1],
             )
-            usable = [rung for rung in ladder.rungs if rung.rows <= widest[place]]
-            peak = max(peak, *ladder.peak_bytes[: len(usable)])
-            threads = engine.threads if usable[-1].is_worth_sharing else threads
+            usable = sum(rung.rows <= widest[place] for rung in ladder.rungs)
+            peak = max(peak, *ladder.peak_bytes[:usable])
+            # Once the workers are awake for one plan, they are worth having for the small ones too.
+            threads = engine.threads if ladder.is_worth_sharing[usable - 1] else threads
         failed = np.zeros(1, I64)
         with engine.lock:
             call(
@@ -217,7 +239,6 @@ class Run:
                 places=places,
                 arena=engine.reserve(peak),
                 walk=_walk_address(),
-                alone=team(1).address,
                 failed=failed,
             )
         for ladder in ladders.values() if failed[0] else ():
@@ -234,5 +255,5 @@ class Run:
         return as_list([*reads, *whole, *writes]), as_list(listed)
 
 
-#: A lane's stage, its moves as (word, column, action), and the totals that it adds to.
+#: A lane's stage, its moves as (word, column, action), and where its sums go.
 Work = tuple[Stage, list[tuple[int, int, int]], list[Array]]

@@ -232,8 +232,10 @@ class _Signatures:
             complete if captured or signature.is_unseeded else None,
         )
         shortcuts = tape.shortcuts.setdefault(self, [])
-        if recorder.complete is None and len(shortcuts) < _MOST_SHORTCUTS:
-            found = shortcut_for(entries, recorder.group, signature.kinds, signature.structure)
+        if len(shortcuts) < _MOST_SHORTCUTS:
+            found = shortcut_for(
+                entries, recorder.group, signature.kinds, signature.structure, recorder.complete
+            )
             shortcuts[:0] = [found] if found else []  # The first is often of a start, and rare.
         return recorder
 

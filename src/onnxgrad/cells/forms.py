@@ -101,7 +101,7 @@ class Form:
         self.backward = self._stage(read, range(first_new, len(self._columns)))
 
         self.look_ups = [LookUp(n, places[at], places[rows]) for n, at, rows in sums.look_ups]
-        #: The shared operands that `sums` has a gradient for. It adds to their totals.
+        #: The shared operands that `sums` has a gradient for.
         self.summed = list(sums.dense)
         self.sums = self._sums_stage(sums, places)
         self.columns = [x.type for x in self._columns]
@@ -141,12 +141,10 @@ class Form:
         def make() -> Graph:
             rows, inputs, shared = self._batched(reads)
             gradients = sums.over_rows(inputs, dict(zip(self._shared, shared, strict=True)), rows)
-            totals = [Input(TensorType(widened(x.dtype), x.shape))() for x in gradients]
-            added = [(Tensor(a) + b).value for a, b in zip(totals, gradients, strict=True)]
-            return Graph([*inputs, *shared, *totals], added)
+            return Graph([*inputs, *shared], [x.astype(widened(x.dtype)).value for x in gradients])
 
         types = [self._columns[n].type for n in reads]
-        return Stage(make, reads, [], types, SUMS, self._is_eager, len(sums.dense))
+        return Stage(make, reads, [], types, SUMS, self._is_eager)
 
 
 def _differentiated(

@@ -11,8 +11,7 @@ import numpy as np
 from onnxgrad import ops
 from onnxgrad.bounded import BoundedCache
 from onnxgrad.cells import plain
-from onnxgrad.cells.batches import Pool, Run, lock
-from onnxgrad.cells.ladders import bytes_of
+from onnxgrad.cells.batches import Run, lock, room_for
 from onnxgrad.cells.native import call
 from onnxgrad.cells.schedule import Schedule
 from onnxgrad.cells.tape import OnTape, identity, open_tape, trains
@@ -41,20 +40,13 @@ class Gradient:
     def dtype(self) -> DType:
         return widened(self.type.dtype)
 
-    def zeroed_total(self) -> Array:
-        if self.total is None:
-            type = TensorType(self.dtype, self.type.shape)
-            pool = _pools.get_or_make(type, Pool)
-            self.total = np.ndarray(type.shape, type.dtype, pool.block(bytes_of(type)))
-            self.total[...] = 0
-        return self.total
-
     def add(self, array: Array) -> None:
         """It takes the array over."""
         if self.total is None:
             self.total = array.astype(self.dtype, copy=False)
         else:
-            self.total += array
+            with np.errstate(all="ignore"):  # What is not finite is reported later.
+                self.total += array
 
     def _add_rows(self, table: Array, places: Array, rows: Array) -> None:
         rows, size = np.ascontiguousarray(rows, self.dtype), table[:1].size
@@ -64,10 +56,12 @@ class Gradient:
         )
 
     def dense(self) -> Array:
-        total = self.zeroed_total()
+        if self.total is None:
+            self.total = room_for(self.type)
+            self.total[...] = 0
         while self.look_ups:
-            self._add_rows(total, *self.look_ups.pop())
-        return total
+            self._add_rows(self.total, *self.look_ups.pop())
+        return self.total
 
     @property
     def places(self) -> Array:
@@ -79,9 +73,6 @@ class Gradient:
         for own, part in self.look_ups:
             self._add_rows(rows, np.searchsorted(places, own), part)
         return rows
-
-
-_pools: BoundedCache[TensorType, Pool] = BoundedCache(64)
 
 
 class Backward:
@@ -117,7 +108,9 @@ class Backward:
         with lock:
             self._run = run = Run(Schedule(root.tape, for_gradient=True), root.numbers)
             run.forward()
-            run.backward(root.number, root.kind.type, lambda x: self._gradient_of(x).zeroed_total())
+            run.backward(root.number, root.kind.type)
+            for value, part in run.sums():
+                self._gradient_of(value).add(part)
         for place, (form, shared, _, wants_gradient) in enumerate(run.lanes):
             for table, *columns in form.look_ups if wants_gradient else ():
                 places, rows = (run.column(place, column) for column in columns)

@@ -34,8 +34,8 @@ def as_list(items: Iterable[Sequence[int]]) -> list[int]:
 
 
 class Stage:
-    """Its graph takes the columns that it `reads`, the shared operands, and `totals` that it
-    updates. It gives the columns that it `writes`.
+    """Its graph takes the columns that it `reads` and the shared operands. It gives the columns
+    that it `writes`, or else sums over the rows.
     """
 
     def __init__(
@@ -46,10 +46,9 @@ class Stage:
         types: Sequence[TensorType],
         counts: Sequence[int],
         is_eager: bool,
-        totals: int = 0,
     ) -> None:
         self._make, self.reads, self.writes = make, reads, writes
-        self._is_eager, self._totals = is_eager, totals
+        self._is_eager = is_eager
         row = sum(map(bytes_of, types))
         self.counts = [n for n in counts if n == 1 or n * row <= _MOST_BYTES]
         self._ladders: dict[Hashable, Ladder] = {}
@@ -65,10 +64,8 @@ class Stage:
         if key not in self._ladders:
             with collector_paused():
                 graph = self._make()
-            places = range(len(graph.inputs))
-            updates = places[len(places) - self._totals :]
-            steady = () if self._totals else places[len(self.reads) :]
-            program = Program(graph, updates, engine.disabled, steady)
+            steady = range(len(self.reads), len(graph.inputs)) if self.writes else ()
+            program = Program(graph, (), engine.disabled, steady)
             self._ladders[key] = Ladder(program, len(self.reads))
         ladder = self._ladders[key]
         for count in self.counts[len(ladder.rungs) :]:
@@ -83,6 +80,7 @@ class Ladder:
         self.rungs: list[Rung] = []
         self.words = np.zeros(0, I64)
         self.peak_bytes: list[int] = []
+        self.is_worth_sharing: list[bool] = []
         #: Packed weights, by name: each one's place and size. Rungs share them where they can.
         self.derived: dict[Hashable, tuple[int, int]] = {}
         #: By the address of a rung's bases: its table, the bases, and its list of derived weights.
@@ -103,6 +101,7 @@ class Ladder:
         listed = np.array(as_list(kept), I64)
         self.tables[address_of(bases)] = table, bases, listed
         self.peak_bytes.append(plan.peak_bytes)
+        self.is_worth_sharing.append(plan.is_worth_sharing)
         self.rungs.append(
             Rung(
                 rows,
@@ -110,7 +109,6 @@ class Ladder:
                 len(table.entries),
                 address_of(bases),
                 plan.arena_bytes,
-                plan.threads > 1 and plan.is_worth_sharing,
                 address_of(listed),
             )
         )

@@ -19,7 +19,11 @@ _MOST_ENTRIES = 32
 
 
 def shortcut_for(
-    entries: Sequence[Any], group: Group, kinds: list[Kind], structure: tree.Structure
+    entries: Sequence[Any],
+    group: Group,
+    kinds: list[Kind],
+    structure: tree.Structure,
+    complete: Callable[..., None] | None,
 ) -> Shortcut | None:
     """None unless the arguments are results, numbers, static objects and tuples of those."""
     pattern = tuple([x[0] if type(x) is tuple else Kind if type(x) is Kind else x for x in entries])
@@ -27,8 +31,8 @@ def shortcut_for(
     if not is_simple or len(entries) + len(kinds) > _MOST_ENTRIES:
         return None
     expected = [x[1] if type(x) is tuple else x for x in entries]
-    make = _maker(pattern, _spelled(structure, iter(range(len(kinds)))), len(kinds))
-    return make(group, group.pack, structure, *expected, *kinds)
+    make = _maker(pattern, _spelled(structure, iter(range(len(kinds)))), len(kinds), bool(complete))
+    return make(group, group.pack, structure, complete, *expected, *kinds)
 
 
 def _spelled(structure: tree.Structure, results: Any) -> str | None:
@@ -40,7 +44,9 @@ def _spelled(structure: tree.Structure, results: Any) -> str | None:
 
 
 @lru_cache(256)
-def _maker(pattern: tuple[Any, ...], nest: str | None, results: int) -> Callable[..., Shortcut]:
+def _maker(
+    pattern: tuple[Any, ...], nest: str | None, results: int, completes: bool
+) -> Callable[..., Shortcut]:
     """The source holds only names that are made here. Users' objects come in as arguments."""
     lines: list[str] = []
     words: list[str] = []
@@ -72,6 +78,9 @@ def _maker(pattern: tuple[Any, ...], nest: str | None, results: int) -> Callable
         ]
 
     unpack("args", -1)
+    if completes:
+        lines.append(f"complete(words := [{', '.join(words)}], numbers := [{', '.join(numbers)}])")
+        words[:], numbers[:] = ["*words"], ["*numbers"]
     lines += [
         "number = tape.count",
         f"group.records += pack({', '.join(['number', *words, *numbers])})",
@@ -86,7 +95,7 @@ def _maker(pattern: tuple[Any, ...], nest: str | None, results: int) -> Callable
     ]
     given = [*(f"e{n}" for n in range(len(pattern))), *(f"k{n}" for n in range(results))]
     source = [
-        f"def make(group, pack, structure, {', '.join(given)}):",
+        f"def make(group, pack, structure, complete, {', '.join(given)}):",
         "  def shortcut(tape, args):",
         *(f"    {line}" for line in lines),
         "  return shortcut",

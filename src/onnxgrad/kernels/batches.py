@@ -24,7 +24,6 @@ class Rung(NamedTuple):
     length: int
     bases: int
     arena_bytes: int
-    is_worth_sharing: int
     kept: int  #: A list of (slot, place among the lane's derived weights).
 
 
@@ -121,8 +120,7 @@ def _run_plan(k: Kernel, lane: dict[str, Vec], rung: dict[str, Vec], first: Vec)
         bases[kept] = derived[0]
         bases[slots.DERIVED] &= derived[1]
         derived[1] = 1
-    team = select(rung["is_worth_sharing"].differs(0), k.scratch.address, k.word("alone"))
-    k.call(k.word("walk"), rung["entries"], bases, rung["length"], team)
+    k.call(k.word("walk"), rung["entries"], bases, rung["length"], k.scratch)
     with k.when(bases[slots.FAULT].differs(0)):
         k.pointer("failed", I64)[0] = rung["bases"]
         k.finish()
