@@ -15,6 +15,7 @@ from onnxgrad.dtypes import ALL, BITS, BOOL, INTEGERS, NUMBERS
 from onnxgrad.ir import Op
 from onnxgrad.onnx_io.export import document
 from onnxgrad.onnx_io.export.table import TABLE
+from onnxgrad.ops.collectives import Collective
 from onnxgrad.ops.reductions import Extreme
 from onnxgrad.ops.sorting import top_k
 from onnxgrad.ops.transcendental import expm1
@@ -58,6 +59,7 @@ def test_every_primitive_has_an_export():
     gone_by_then = {ops.Call, ops.Bundle, ops.Surrogate}
     bases = {ops.Reduce, Extreme}
     defined = {x for x in subclasses(Op) if x.__module__.startswith("onnxgrad.ops.")}
+    defined -= {Collective, *subclasses(Collective)}  # Only a step on several ranks has them.
     primitives = [
         x
         for x in defined - gone_by_then - bases
