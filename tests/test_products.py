@@ -58,6 +58,8 @@ def convolution_cases():
         batch, channels, filters = rng.integers(1, 4), *rng.integers(16, 50, 2)
         padding = [tuple(map(int, rng.integers(0, 4, 2))) for _ in "yx"]
         yield (batch, channels, *rng.integers(6, 15, 2)), filters, padding
+    yield (2, 20, 6, 6), 19, 1  # Tiles of 3,
+    yield (2, 20, 10, 9), 19, 1  # and of 5.
     yield (2, 16, 3, 150), 17, 1  # A block is part of a line of tiles.
     yield (30, 17, 13, 12), 18, 1  # Prepared filters; the gradient is summed in parts.
     yield (1, 200, 4, 4), 195, 1  # Prepared images.

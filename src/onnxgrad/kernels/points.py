@@ -1,15 +1,15 @@
-"""The transforms of Winograd's F(4x4, 3x3) (Lavin and Gray, 2016), as routines.
+"""The transforms of Winograd's F(n x n, 3x3) (Lavin and Gray, 2016), as routines.
 
-A 4x4 tile of a convolution is the product, point by point, of its 6x6 patch and its 3x3 filter,
-each spread over 36 points, and then collected. A *block* holds a matrix for each point: the
-matrices are `point` apart, and their rows `pitch` apart.
+A tile of a convolution is the product, point by point, of its patch and its 3x3 filter, each spread
+over as many points as the patch has pixels, and then collected. A *block* holds a matrix for each
+point: the matrices are `point` apart, and their rows `pitch` apart.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
@@ -19,26 +19,33 @@ from onnxgrad.codegen import Kernel, Pointer, Vec, select
 from onnxgrad.dtypes import F32, Array
 from onnxgrad.kernels.transpose import transposed
 
-TAPS, TILE, PATCH = 3, 4, 6
-POINTS = PATCH * PATCH
+TAPS = 3
 Square: TypeAlias = list[list[Vec]]
 
-#: With infinity, where polynomials are evaluated. These round less than 0, ±1 and ±2 do.
-_NODES = np.array([0, 0.625, -0.625, 1.5, -1.5])
+#: By a tile's side: where polynomials are evaluated, with the opposites, infinity, and 0 if the
+#: side is even. These round less than small integers do.
+NODES = {3: (0.5, 1.5), 4: (0.625, 1.5), 5: (0.4375, 1.0, 2.125)}
 
 
-def _matrices() -> dict[int, Array]:
-    """By the number of elements that it takes, the matrix that spreads them over six points."""
-    others = [np.delete(_NODES, node) for node in range(len(_NODES))]
-    powers = {
-        n: np.vstack([np.vander(_NODES, n, increasing=True), np.eye(n)[-1]]) for n in (TAPS, TILE)
-    }
-    scales = [*(np.prod(x - rest) for x, rest in zip(_NODES, others, strict=True)), 1]
-    lagrange = [np.resize([*np.poly(roots)[::-1], 0], PATCH) for roots in (*others, _NODES)]
-    return powers | {TAPS: powers[TAPS] / np.c_[scales], PATCH: np.array(lagrange)}
+def point_count(tile: int) -> int:
+    return (tile + TAPS - 1) ** 2
 
 
-_MATRICES = _matrices()
+@cache
+def _matrix(tile: int, count: int) -> Array:
+    """What spreads `count` elements: a row for each of `NODES`, then for infinity, and for 0."""
+    nodes, zero = NODES[tile], [0.0] * (1 - tile % 2)
+    if count <= tile:
+        powers = np.vander([*nodes, *zero], count, increasing=True)
+        return np.insert(powers, len(nodes), np.eye(count)[-1], 0)
+    every = np.array([*nodes, *np.negative(nodes), *zero])
+
+    def lagrange(node: float) -> list[float]:
+        others = every[every != node]
+        return [*np.poly(others)[::-1] / np.prod(node - others), 0]
+
+    rows = np.array([*map(lagrange, nodes), np.poly(every)[::-1], *map(lagrange, zero)])
+    return np.where(abs(rows) < 1e-12, 0, rows)
 
 
 def _weighted(weights: Array, vectors: Sequence[Vec]) -> Vec:
@@ -50,51 +57,46 @@ def _weighted(weights: Array, vectors: Sequence[Vec]) -> Vec:
     return total
 
 
-def _spread(xs: Sequence[Vec]) -> list[Vec]:
-    """Opposite nodes share a polynomial's even and odd parts."""
-    matrix = _MATRICES[len(xs)]
-    points = [_weighted(matrix[0], xs)]
-    for row in matrix[1], matrix[3]:
-        even, odd = (_weighted(row[side::2], xs[side::2]) for side in (0, 1))
-        points += [even + odd, even - odd]
-    return [*points, _weighted(matrix[-1], xs)]
-
-
-def _collected(count: int, points: Sequence[Vec]) -> list[Vec]:
-    """The transpose of `_spread`."""
-    zero, a, minus_a, b, minus_b, infinity = points
-    parts = [zero, a + minus_a, b + minus_b, infinity], [zero, a - minus_a, b - minus_b, infinity]
-    return [_weighted(_MATRICES[count][[0, 1, 3, 5], n], parts[n % 2]) for n in range(count)]
-
-
 class _Block:
-    def __init__(self, k: Kernel) -> None:
-        self.k, self.lanes = k, k.target.lanes(F32)
-        self.start, self.pitch, self.point = (
-            k.pointer("block", F32),
-            k.word("pitch"),
-            k.word("point"),
-        )
+    def __init__(self, k: Kernel, tile: int) -> None:
+        self.k, self.tile, self.lanes = k, tile, k.target.lanes(F32)
+        self.start, self.pitch = k.pointer("block", F32), k.word("pitch")
+        self.point, self.pairs = k.word("point"), len(NODES[tile])
+
+    def along(self, xs: Sequence[Vec]) -> list[Vec]:
+        """Spread one line. Opposite nodes share a polynomial's even and odd parts."""
+        matrix, points = _matrix(self.tile, len(xs)), []
+        for row in matrix[: self.pairs]:
+            even, odd = (_weighted(row[side::2], xs[side::2]) for side in (0, 1))
+            points += [even + odd, even - odd]
+        return points + [_weighted(row, xs) for row in matrix[self.pairs :]]
+
+    def _back(self, count: int, points: Sequence[Vec]) -> list[Vec]:
+        """The transpose of `along`."""
+        pairs = [points[2 * n : 2 * n + 2] for n in range(self.pairs)]
+        parts = [a + b for a, b in pairs], [a - b for a, b in pairs]
+        lone, matrix = points[2 * self.pairs :], _matrix(self.tile, count)
+        return [_weighted(matrix[:, n], [*parts[n % 2], *lone]) for n in range(count)]
 
     def _places(self, row: Vec, column: Vec) -> Iterator[list[Pointer]]:
-        place = self.start + row * self.pitch + column
-        for _ in range(PATCH):
-            yield [place + n * self.point for n in range(PATCH)]
-            place += PATCH * self.point
+        place, side = self.start + row * self.pitch + column, self.tile + TAPS - 1
+        for _ in range(side):
+            yield [place + n * self.point for n in range(side)]
+            place += side * self.point
 
     def spread(self, row: Vec, column: Vec, lines: Square) -> None:
         """Each of `lines` has been spread already."""
         for places, across in zip(self._places(row, column), zip(*lines, strict=True), strict=True):
-            for place, vector in zip(places, _spread(across), strict=True):
+            for place, vector in zip(places, self.along(across), strict=True):
                 place.store(vector)
 
     def collect(self, row: Vec, column: Vec, count: int) -> Iterator[list[Vec]]:
         """The columns of a square of `count`."""
         lines = [
-            _collected(count, [place.load(self.lanes) for place in places])
+            self._back(count, [place.load(self.lanes) for place in places])
             for places in self._places(row, column)
         ]
-        return map(partial(_collected, count), zip(*lines, strict=True))
+        return map(partial(self._back, count), zip(*lines, strict=True))
 
     def vectors(self) -> Iterator[tuple[Vec, Vec]]:
         """A loop along a row: each column at which a vector starts, and its mask."""
@@ -119,14 +121,16 @@ def _steps(k: Kernel, first: Vec, count: int, extent: str, stride: str) -> list[
     return [_Step(x * k.word(stride), x.equals(y)) for x, y in zip(nearest, places, strict=True)]
 
 
-def _tiles(k: Kernel, size: int) -> Iterator[tuple[Vec, Pointer, list[_Step], list[_Step]]]:
+def _tiles(
+    k: Kernel, side: int, size: int
+) -> Iterator[tuple[Vec, Pointer, list[_Step], list[_Step]]]:
     """A loop over `rows` tiles from the `first`: each one's example, lines and columns."""
     for row in k.range(0, k.word("rows")):
         tile = row + k.word("first")
         band, across, down = tile // k.word("across"), k.word("across"), k.word("down")
         example = k.pointer("image", F32) + band // down * k.word("example")
-        lines = _steps(k, band % down * TILE - k.word("top"), size, "height", "line")
-        columns = _steps(k, tile % across * TILE - k.word("left"), size, "width", "pixel")
+        lines = _steps(k, band % down * side - k.word("top"), size, "height", "line")
+        columns = _steps(k, tile % across * side - k.word("left"), size, "width", "pixel")
         yield row, example, lines, columns
 
 
@@ -134,40 +138,48 @@ def _tiles(k: Kernel, size: int) -> Iterator[tuple[Vec, Pointer, list[_Step], li
 class SpreadImage:
     """A block's rows are tiles, and its columns channels."""
 
+    tile: int
     size: int  #: Of the square at each tile: a patch, or the tile itself.
 
     def __call__(self, k: Kernel) -> None:
-        block = _Block(k)
-        for row, example, lines, columns in _tiles(k, self.size):
+        block = _Block(k, self.tile)
+        for row, example, lines, columns in _tiles(k, self.tile, self.size):
             for channel, mask in block.vectors():
                 starts = [(example + channel + x.offset, mask & x.inside) for x in lines]
                 spread = []
                 for offset, inside in columns:
                     pixels = [(start + offset).load(block.lanes, own) for start, own in starts]
-                    spread.append([select(inside, x, 0) for x in _spread(pixels)])
-                for column, (start, _) in product(columns[-TILE:], starts):
-                    (start + column.offset + TILE * k.word("pixel")).prefetch()
+                    spread.append([select(inside, x, 0) for x in block.along(pixels)])
+                for column, (start, _) in product(columns[-self.tile :], starts):
+                    (start + column.offset + self.tile * k.word("pixel")).prefetch()
                 block.spread(row, channel, spread)
 
 
-def collect_image(k: Kernel) -> None:
-    block = _Block(k)
-    for row, example, lines, columns in _tiles(k, TILE):
-        for channel, mask in block.vectors():
-            square = list(block.collect(row, channel, TILE))
-            # What is past the edge lands on the last pixel, whose own is stored after it.
-            for x, y in product(reversed(range(TILE)), repeat=2):
-                (example + channel + lines[y].offset + columns[x].offset).store(square[x][y], mask)
+@dataclass(frozen=True)
+class CollectImage:
+    tile: int
+
+    def __call__(self, k: Kernel) -> None:
+        block = _Block(k, self.tile)
+        for row, example, lines, columns in _tiles(k, self.tile, self.tile):
+            for channel, mask in block.vectors():
+                square = list(block.collect(row, channel, self.tile))
+                # What is past the edge lands on the last pixel, whose own is stored after it.
+                for x, y in product(reversed(range(self.tile)), repeat=2):
+                    (example + channel + lines[y].offset + columns[x].offset).store(
+                        square[x][y], mask
+                    )
 
 
 @dataclass(frozen=True)
 class SpreadFilters:
     """Each filter's taps are adjacent. From one to the next is `row` down and `column` across."""
 
+    tile: int
     flipped: bool
 
     def __call__(self, k: Kernel) -> None:
-        block, taps = _Block(k), TAPS * TAPS
+        block, taps = _Block(k, self.tile), TAPS * TAPS
         lanes, stride = block.lanes, k.word("row")
         for column, _ in block.vectors():
             sources = [
@@ -184,20 +196,27 @@ class SpreadFilters:
                 for x in sources:  # For the next block.
                     (x + (row + k.word("rows")) * stride).prefetch()
                 vectors = vectors[::-1] if self.flipped else vectors
-                block.spread(row, column, [_spread(vectors[n::TAPS]) for n in range(TAPS)])
+                block.spread(row, column, [block.along(vectors[n::TAPS]) for n in range(TAPS)])
 
 
-def collect_filters(k: Kernel) -> None:
+@dataclass(frozen=True)
+class CollectFilters:
     """Into row-major `filters`, whose rows are `row` apart."""
-    block = _Block(k)
-    for row in k.range(0, k.word("rows")):
-        for column, _ in block.vectors():
-            columns = [_woven(*[[x] for x in taps]) for taps in block.collect(row, column, TAPS)]
-            place = k.pointer("filters", F32) + row * k.word("row") + column * TAPS * TAPS
-            left = (k.word("columns") - column) * TAPS * TAPS
-            for n, vector in enumerate(_woven(*columns)):
-                mask = k.first_lanes(left - n * block.lanes, block.lanes)
-                (place + n * block.lanes).store(vector, mask)
+
+    tile: int
+
+    def __call__(self, k: Kernel) -> None:
+        block = _Block(k, self.tile)
+        for row in k.range(0, k.word("rows")):
+            for column, _ in block.vectors():
+                columns = [
+                    _woven(*[[x] for x in taps]) for taps in block.collect(row, column, TAPS)
+                ]
+                place = k.pointer("filters", F32) + row * k.word("row") + column * TAPS * TAPS
+                left = (k.word("columns") - column) * TAPS * TAPS
+                for n, vector in enumerate(_woven(*columns)):
+                    mask = k.first_lanes(left - n * block.lanes, block.lanes)
+                    (place + n * block.lanes).store(vector, mask)
 
 
 def _woven(*sequences: list[Vec]) -> list[Vec]:

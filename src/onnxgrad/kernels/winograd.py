@@ -1,4 +1,4 @@
-"""3x3 convolution, and the gradient of its filters, as 36 matrix products between transforms.
+"""3x3 convolution, and the gradient of its filters, as matrix products between transforms.
 
 A tile spreads blocks of both operands over the points, multiplies them and collects the result, all
 in the cache. An operand that many tiles share is spread once, beforehand, by `Prepare`.
@@ -14,7 +14,7 @@ from onnxgrad.dtypes import F32
 from onnxgrad.kernels import points
 from onnxgrad.kernels.block import BlockProduct, panel_width
 from onnxgrad.kernels.loops import run_epilogue
-from onnxgrad.kernels.points import PATCH, POINTS, TAPS, TILE
+from onnxgrad.kernels.points import TAPS, point_count
 from onnxgrad.kernels.tiles import tile_ranges
 
 Span = tuple[Vec, Vec]  #: A start and a count.
@@ -29,6 +29,7 @@ class WinogradProduct:
     the depth goes a `block` at a time, and its tiles give partial results.
     """
 
+    tile: int  #: The side of a tile of the image.
     gradient: bool = False
     flipped: bool = False  #: The taps lie in reverse order.
 
@@ -41,7 +42,7 @@ class WinogradProduct:
         for start in k.range(first, last, k.word("block")):
             depth = start, (last - start).at_most(k.word("block"))
             a, b = self._operand(k, "a", rows, depth), self._operand(k, "b", columns, depth)
-            for point in k.range(0, POINTS):
+            for point in k.range(0, point_count(self.tile)):
                 k.invoke(
                     BlockProduct(F32),
                     a=a + point * k.word("a.point"),
@@ -62,7 +63,7 @@ class WinogradProduct:
             top = first // k.word("depth_span") * k.word("row_count") + rows[0]
             corner = k.buffer("c", F32) + top * row + columns[0] * TAPS * TAPS
             k.invoke(
-                points.collect_filters,
+                points.CollectFilters(self.tile),
                 **c,
                 filters=corner,
                 row=row,
@@ -70,8 +71,8 @@ class WinogradProduct:
                 columns=columns[1],
             )
         else:
-            k.invoke(points.collect_image, **c, **_image(k, "c", rows, columns))
-            _run_epilogues(k, rows, columns)
+            k.invoke(points.CollectImage(self.tile), **c, **_image(k, "c", rows, columns))
+            _run_epilogues(k, self.tile, rows, columns)
 
     def _operand(self, k: Kernel, name: str, lines: Span, depth: Span) -> Pointer:
         address = k.variable(_prepared(k, name, lines, depth).address)
@@ -81,17 +82,17 @@ class WinogradProduct:
         return Pointer.at(address.value, F32)
 
     def spread(self, k: Kernel, name: str, lines: Span, depth: Span, to: Pointer) -> None:
-        block = _block(k, name, to)
+        block, patch = _block(k, name, to), self.tile + TAPS - 1
         if self.gradient:
-            routine = points.SpreadImage(TILE if name == "a" else PATCH)
+            routine = points.SpreadImage(self.tile, self.tile if name == "a" else patch)
             k.invoke(routine, **block, **_image(k, name, depth, lines))
         elif name == "a":
-            k.invoke(points.SpreadImage(PATCH), **block, **_image(k, name, lines, depth))
+            k.invoke(points.SpreadImage(self.tile, patch), **block, **_image(k, name, lines, depth))
         else:
             row, column = k.word("b.row"), k.word("b.column")
             block |= {"row": row, "column": column, "rows": depth[1], "columns": lines[1]}
             corner = k.buffer("b", F32) + depth[0] * row + lines[0] * column
-            k.invoke(points.SpreadFilters(self.flipped), **block, filters=corner)
+            k.invoke(points.SpreadFilters(self.tile, self.flipped), **block, filters=corner)
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def _prepared(k: Kernel, name: str, lines: Span, depth: Span) -> Pointer:
     number = lines[0] // k.word(f"{_AXES[name]}_span") * k.word("blocks") + depth[0] // k.word(
         "block"
     )
-    return k.buffer(f"{name}.prepared", F32) + number * POINTS * k.word(f"{name}.point")
+    return k.buffer(f"{name}.prepared", F32) + number * k.word(f"{name}.size")
 
 
 def _block(k: Kernel, name: str, start: Pointer) -> dict[str, Any]:
@@ -127,16 +128,16 @@ def _image(k: Kernel, name: str, tiles: Span, channels: Span) -> dict[str, Any]:
     return words | {"image": image, "first": tiles[0], "rows": tiles[1], "columns": channels[1]}
 
 
-def _run_epilogues(k: Kernel, tiles: Span, channels: Span) -> None:
+def _run_epilogues(k: Kernel, side: int, tiles: Span, channels: Span) -> None:
     """On each run of pixels that these tiles cover."""
     height, width, down, across = (k.word(f"c.{key}") for key in points.IMAGE[:4])
     start, end = tiles[0], tiles[0] + tiles[1]
     for band in k.range(start // across, (end + across - 1) // across):
-        left = (start - band * across).at_least(0) * TILE
-        count = ((end - band * across) * TILE).at_most(width) - left
-        top = band % down * TILE
+        left = (start - band * across).at_least(0) * side
+        count = ((end - band * across) * side).at_most(width) - left
+        top = band % down * side
         corner = (band // down * height + top) * width + left
-        covered = (height - top).at_most(TILE) * width
+        covered = (height - top).at_most(side) * width
         run = select(count.equals(width), covered, count)
         for pixel in k.range(corner, corner + covered, run.at_least(width)):
             run_epilogue(k, (pixel, pixel + run), (channels[0], channels[0] + channels[1]))

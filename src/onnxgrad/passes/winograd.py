@@ -1,8 +1,7 @@
-"""Picks the convolutions that Winograd's F(4x4, 3x3) computes, with a quarter of the products."""
+"""Picks the convolutions for Winograd's algorithm, which needs about a quarter of the products."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from onnxgrad.dtypes import F32, Array
@@ -13,8 +12,8 @@ from onnxgrad.passes.patterns import is_unit, tensors
 
 #: With fewer channels or filters, the transforms take longer than the products that they save.
 FEWEST_CHANNELS = 16
-#: The same holds if an image fills less of its 4x4 tiles than this.
-LEAST_FILLED = 0.35
+#: The same holds for an image with a shorter side than this.
+SHORTEST_SIDE = 3
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,9 @@ def _suits(conv: Conv, filters: Shape, y: TensorType) -> bool:
     if y.dtype != F32 or [(w.size, w.stride, w.dilation) for w in conv.windows] != [(3, 1, 1)] * 2:
         return False
     *_, channels, groups, count = filters
-    filled = math.prod(n / (n + -n % 4) for n in y.shape[1:3] if not isinstance(n, Dim))
+    is_large = all(isinstance(n, Dim) or n >= SHORTEST_SIDE for n in y.shape[1:3])
     is_wide = all(not isinstance(n, Dim) and n >= FEWEST_CHANNELS for n in (channels, count))
-    return is_unit(groups) and is_wide and filled >= LEAST_FILLED
+    return is_unit(groups) and is_wide and is_large
 
 
 @rule(Conv | FilterGradient)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from onnxgrad.dtypes import F32
 from onnxgrad.kernels.block import TILE_ROWS
 from onnxgrad.kernels.loops import BOX_BYTES
-from onnxgrad.kernels.points import IMAGE, POINTS, TAPS, TILE
+from onnxgrad.kernels.points import IMAGE, NODES, TAPS, point_count
 from onnxgrad.kernels.winograd import Prepare, WinogradProduct
 from onnxgrad.memory import ALIGNMENT
 from onnxgrad.ops import Transpose
@@ -32,6 +33,8 @@ class Blocks(NamedTuple):
     prepared: str  #: Of "a" and "b".
 
 
+#: Smaller tiles pay more for their transforms, and larger ones round more.
+UNUSUAL = 1.1
 #: A block's side. Its products then take a good deal longer than its transforms.
 SIDE = 64
 #: The tiles in a block whose filters were spread beforehand, and so cost nothing to use again.
@@ -43,7 +46,19 @@ REUSE, MOST_PREPARED = 3, 4 << 20
 PART, ENOUGH_TILES = 128, 16
 
 
-def choose_blocks(gradient: bool, rows: int, columns: int, depth: int, machine: Machine) -> Blocks:
+def choose_tile(height: int, width: int) -> int:
+    """The side with the fewest points over an image. Other sides than 4 must be well worth it."""
+
+    def cost(side: int) -> float:
+        points = ceil_div(height, side) * ceil_div(width, side) * point_count(side)
+        return points * (1 if side == 4 else UNUSUAL)
+
+    return min(NODES, key=cost)
+
+
+def choose_blocks(
+    kernel: WinogradProduct, rows: int, columns: int, depth: int, machine: Machine
+) -> Blocks:
     """The order of the sums depends on `depth` and `part`, so threads play no part in those."""
     lanes = machine.target.lanes(F32)
 
@@ -51,9 +66,9 @@ def choose_blocks(gradient: bool, rows: int, columns: int, depth: int, machine: 
         return even_span(extent, ceil_div(extent, most), lanes)
 
     def fits(lines: int) -> bool:
-        return lines * depth * POINTS * F32.itemsize <= MOST_PREPARED
+        return lines * depth * point_count(kernel.tile) * F32.itemsize <= MOST_PREPARED
 
-    if gradient:
+    if kernel.gradient:
         height, width = span(rows, SIDE), span(columns, SIDE)
         blocks = ceil_div(rows, height) * ceil_div(columns, width)
         parts = min(depth // PART, ceil_div(ENOUGH_TILES, blocks))
@@ -86,20 +101,24 @@ def winograd_launches(
     if x.size == 0:  # Nothing but padding, and the kernel needs a pixel to read in its place.
         timeline.fill(x := Region.fresh(F32, tuple([max(n, 1) for n in x.shape])), 0)
     x = _channels_last(x, timeline)
+    y = other if isinstance(op, WinogradGradient) else result
+    tile = choose_tile(*y.shape[1:3])
+    grid = [ceil_div(n, tile) for n in y.shape[1:3]]
+    tiles = y.shape[0] * math.prod(grid)
     if isinstance(op, WinogradGradient):
         dy = _channels_last(other, timeline)
-        arguments = _image("a", dy, dy) | _image("b", x, dy, op.gradient.conv.windows)
-        sizes = dy.shape[-1], x.shape[-1], _tiles(dy)
-        kernel, operands = WinogradProduct(gradient=True), [dy, x]
+        arguments = _image("a", dy, grid) | _image("b", x, grid, op.gradient.conv.windows)
+        sizes = dy.shape[-1], x.shape[-1], tiles
+        kernel, operands = WinogradProduct(tile, gradient=True), [dy, x]
     else:
         w = _taps_last(other, timeline)
-        kernel, operands = WinogradProduct(flipped=w.strides[1] < 0), [x, w]
-        arguments = _image("a", x, result, op.conv.windows) | _image("c", result, result)
+        kernel, operands = WinogradProduct(tile, flipped=w.strides[1] < 0), [x, w]
+        arguments = _image("a", x, grid, op.conv.windows) | _image("c", result, grid)
         first = w._replace(start=w.start - kernel.flipped * (TAPS * TAPS - 1))
         arguments |= {"b": first.address, "b.row": w.strides[2], "b.column": w.strides[3]}
-        sizes = _tiles(result), w.shape[3], w.shape[2]
+        sizes = tiles, w.shape[3], w.shape[2]
     machine = timeline.machine
-    blocks = choose_blocks(kernel.gradient, *sizes, machine)
+    blocks = choose_blocks(kernel, *sizes, machine)
     launch = Launch(kernel, arguments, reads=operands, writes=[result])
     preparing = _lay_out(launch, kernel, sizes, blocks, machine)
     if epilogue is not None:
@@ -125,14 +144,10 @@ def _taps_last(w: Region, timeline: Timeline) -> Region:
     return timeline.view(Transpose(inverse(order)), copy, w.shape)
 
 
-def _tiles(y: Region) -> int:
-    return y.shape[0] * ceil_div(y.shape[1], TILE) * ceil_div(y.shape[2], TILE)
-
-
-def _image(name: str, x: Region, y: Region, windows: Sequence[Window] = ()) -> dict[str, Any]:
-    """The arguments that describe x, whose tiles are those of y."""
+def _image(name: str, x: Region, grid: list[int], windows: Sequence[Window] = ()) -> dict[str, Any]:
+    """The arguments that describe x, with a `grid` of tiles on each example."""
     padding = [window.before for window in windows] or [0, 0]
-    words = (*x.shape[1:3], *[ceil_div(n, TILE) for n in y.shape[1:3]], *padding, *x.strides[:3])
+    words = (*x.shape[1:3], *grid, *padding, *x.strides[:3])
     return {name: x.address} | {f"{name}.{key}": n for key, n in zip(IMAGE, words, strict=True)}
 
 
@@ -149,7 +164,7 @@ def _lay_out(
     ):
         launch.cut(*axis)
     arguments.update(block=blocks.depth, blocks=ceil_div(depth, blocks.depth))
-    launch.flops = 2 * rows * columns * depth * (TILE * TAPS) ** 2  # Of the direct sum.
+    launch.flops = 2 * rows * columns * depth * (kernel.tile * TAPS) ** 2  # Of the direct sum.
     matrices = {
         "a": (blocks.depth, blocks.rows) if kernel.gradient else (blocks.rows, blocks.depth),
         "b": (blocks.depth, blocks.columns),
@@ -158,15 +173,16 @@ def _lay_out(
     preparing = []
     for number, (name, (height, width)) in enumerate(matrices.items()):
         pitch = round_up(width, machine.target.lanes(F32))
-        # An odd number of cache lines, or all 36 points would compete for the same few.
+        # An odd number of cache lines, or all the points would compete for the same few.
         point = (ceil_div(height * pitch, _LINE) | 1) * _LINE
         arguments.update({f"{name}.pitch": pitch, f"{name}.point": point, f"{name}.scratch": 0})
+        arguments[f"{name}.size"] = size = point_count(kernel.tile) * point
         if name in blocks.prepared:
             axis = [("row", rows, blocks.rows), ("column", columns, blocks.columns)][number]
             prepare = Launch(Prepare(kernel, name), {**arguments}, reads=[launch.reads[number]])
             prepare.cut(*axis)
             prepare.cut("depth", depth, blocks.depth)
-            launch.reads[number] = spread = Region.fresh(F32, (prepare.tiles, POINTS, point))
+            launch.reads[number] = spread = Region.fresh(F32, (prepare.tiles, size))
             prepare.writes = [spread]
             prepare.arguments[f"{name}.prepared"] = arguments[f"{name}.prepared"] = spread.address
             preparing.append(prepare)
@@ -174,5 +190,5 @@ def _lay_out(
             arguments.update(
                 {f"{name}.scratch": launch.scratch, f"{name}.prepared": launch.reads[0].address}
             )
-            launch.scratch += POINTS * point * F32.itemsize
+            launch.scratch += size * F32.itemsize
     return preparing
