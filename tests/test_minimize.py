@@ -1,7 +1,10 @@
 """`Optimizer.minimize`, against a `Trainer`'s steps and against updates of whole tables."""
 
+import copy
+
 import numpy as np
 import pytest
+from networks import mlp, mlp_batch
 
 import onnxgrad as og
 from onnxgrad.optim import minimizing
@@ -83,3 +86,84 @@ def test_what_is_no_loss():
         optimizer.minimize(og.stop_gradient(w).sum())
     with pytest.raises(og.TraceError, match="inside jit"):
         og.jit(lambda x: optimizer.minimize((x * w).sum()))(w.numpy())
+
+
+def test_one_of_several_processes_refuses(monkeypatch):
+    w, optimizer = og.Parameter(np.float32(1)), og.optim.SGD(1.0)
+    monkeypatch.setenv("PMI_SIZE", "2")
+    with pytest.raises(og.Error, match=r"one of 2 .*og\.Trainer.*ONNXGRAD_DISTRIBUTED=0"):
+        optimizer.minimize(w * 3)
+    monkeypatch.setenv("ONNXGRAD_DISTRIBUTED", "0")
+    assert optimizer.minimize(w * 3) == 3 and w.item() == -2
+
+
+def moved(parameters, optimizer, loss):
+    before = {name: x.numpy() for name, x in parameters.items()}
+    optimizer.minimize(loss)
+    return {name for name, x in parameters.items() if (x.numpy() != before[name]).any()}
+
+
+class Branches(og.nn.Module):
+    def __init__(self):
+        self.stem, self.heads = og.nn.Linear(2, 2), []
+        self.heads += [og.nn.Linear(2, 2), og.nn.Linear(2, 2)]
+        self.stem.network = self
+
+    def forward(self, x):
+        return tuple(head(self.stem(x)) for head in self.heads)
+
+
+def test_groups_match_paths_in_the_outermost_module():
+    model, x = Branches(), og.ones(2)
+    frozen = {"lr_scale": 0}
+    optimizer = og.optim.SGD(0.1, groups={("stem.*", "heads.1.bias"): frozen})
+    first, second = (moved(model.parameters, optimizer, model(x)[n].sum()) for n in range(2))
+    assert (first, second) == ({"heads.0.weight", "heads.0.bias"}, {"heads.1.weight"})
+    with pytest.raises(og.ArgumentError, match="no parameter matches 'bias'"):
+        og.optim.SGD(groups={"bias": frozen}).minimize(model(x)[0].sum())
+
+    a, b, own = og.nn.Linear(2, 2), og.nn.Linear(2, 2), og.Parameter(np.float32(2), "scale")
+    apart = {"a": a.weight, "b": b.weight, "a0": a.bias, "b0": b.bias, "own": own}
+    optimizer = og.optim.SGD(0.1, groups={("bias", "scale"): frozen})
+    assert moved(apart, optimizer, a(b(x)).sum() * own) == {"a", "b"}
+
+
+def test_groups_match_a_loaded_models_names():
+    model, batch = og.load(mlp()), mlp_batch()
+    (name,), (kept, *others) = model.network.inputs, model.parameters
+    model.network.aliases[kept] = "readable"
+    for path, holder in (("", model), ("0.", og.nn.Sequential)):
+        holder = holder(model) if path else holder
+        optimizer = og.optim.SGD(0.1, groups={f"{path}readable": {"lr_scale": 0}})
+        (y,) = holder({name: batch[name]}).values()
+        assert moved(model.parameters, optimizer, (y * y).mean()) == set(others)
+
+
+@pytest.mark.parametrize("mark", [og.cell, og.jit, lambda function: function])
+def test_what_is_behind_an_unused_result_is_left_alone(mark):
+    model, before = Branches(), og.nn.Linear(2, 2)
+    table, dead = og.nn.Embedding(3, 2), og.Parameter(-np.ones(2, np.float32))
+    parameters = model.parameters | {"before": before.bias, "table": table.weight, "dead": dead}
+    first = mark(lambda x: before(x))
+    second = mark(lambda x, y: (*model(x + og.relu(dead)), og.log(0 * y) + table(1)))
+    for used in range(2):
+        x = og.ones(2)
+        loss = og.stack([second(x * n, first(x))[used] for n in (1, 2, 3)]).sum()
+        expected = {"dead"} | {x for x in parameters if x.startswith(("stem", f"heads.{used}"))}
+        assert moved(parameters, og.optim.AdamW(0.1), loss) == expected
+
+
+@pytest.mark.parametrize("mark", [og.cell, lambda function: function])
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_loaded_model_takes_a_trainers_steps(mark, rank):
+    trained, batch = og.load(mlp()), mlp_batch()
+    if rank:
+        trained.add_lora("w1", rank)
+    model, optimizer = copy.deepcopy(trained), og.optim.SGD(0.5)
+    trainer = og.Trainer(trained, "cross_entropy", og.optim.SGD(0.5))
+    score = mark(lambda x, label: og.cross_entropy(model({"x": x})["logits"], label))
+    for _ in range(3):
+        loss = optimizer.minimize(score(batch["x"], batch["label"]))
+        assert loss == pytest.approx(trainer.step(batch), rel=1e-5)
+    for name, x in trained.parameters.items():
+        np.testing.assert_allclose(model.parameters[name].numpy(), x.numpy(), atol=1e-5)

@@ -354,3 +354,17 @@ def test_weights_are_saved_and_a_misfit_changes_nothing(tmp_path):
 def test_mistakes_are_named(mistake, words):
     with pytest.raises(og.Error, match=words):
         mistake()
+
+
+@pytest.mark.parametrize("wrap", [og.jit, lambda function: function])
+def test_the_gradient_for_parameters_that_a_function_captures(wrap):
+    layer, x = og.nn.Linear(2, 1), np.array([2, 3], np.float32)
+    for call in (layer, og.jit(layer), og.cell(layer)):
+        found = wrap(og.grad(lambda _, call=call: call(x).sum()))(layer.parameters)
+        assert {name: g.tolist() for name, g in found.items()} == {"weight": [[2, 3]], "bias": [1]}
+    both = wrap(og.grad(lambda bias: (layer(x) + bias).sum()))
+    with pytest.raises(og.ArgumentError, match="both as its argument"):
+        both(layer.bias)
+    assert both(og.tensor(layer.bias)).item() == 1
+    product = wrap(og.grad(lambda a, b: (a * b).sum()))
+    assert product(layer.bias, layer.bias).item() == layer.bias.item()

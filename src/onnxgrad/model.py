@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from onnxgrad import onnx_io, ops
 from onnxgrad.bounded import BoundedCache
@@ -19,7 +19,7 @@ from onnxgrad.onnx_io import Network, feeds, filling
 from onnxgrad.onnx_io.execute import stored_value
 from onnxgrad.onnx_io.export import spliced
 from onnxgrad.onnx_io.values import Strings
-from onnxgrad.ops import DataDependent, Tensor, context
+from onnxgrad.ops import DataDependent, Tensor, context, holders
 from onnxgrad.ranges import check_count
 from onnxgrad.runtime import Engine, Function
 from onnxgrad.transforms import backward, tree, vmap
@@ -52,9 +52,19 @@ def load(
 class Model(ModelFile):
     """An ONNX graph with its weights. `og.load` makes one."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        holders.register(model := super().__new__(cls))
+        return model
+
     def __init__(self, network: Network, engine: Engine) -> None:
         super().__init__(network, engine)
         self._functions: BoundedCache[Hashable, Function] = BoundedCache(_KEPT_FUNCTIONS)
+
+    def _named(self) -> list[tuple[str, object]]:
+        if "network" not in vars(self):  # It is still being made.
+            return []
+        own, aliases = self.parameters, self.aliases
+        return [*own.items(), *[(aliases[name], x) for name, x in own.items() if name in aliases]]
 
     def __call__(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None

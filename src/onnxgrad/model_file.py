@@ -17,7 +17,7 @@ from onnxgrad.onnx_io import Network, Port, filling, sharing
 from onnxgrad.onnx_io.edits.dropouts import MaskShape, with_dropout
 from onnxgrad.onnx_io.edits.heads import with_head
 from onnxgrad.onnx_io.edits.lora import with_adapters
-from onnxgrad.onnx_io.network import CLASSES, NO_CLASSES, Statistic
+from onnxgrad.onnx_io.network import CLASSES, NO_CLASSES, Statistic, Weight
 from onnxgrad.ops import Parameter, context
 from onnxgrad.ranges import check_count, check_positive, check_range
 from onnxgrad.runtime import Engine
@@ -27,8 +27,15 @@ class ModelFile:
     """The part of `Model` that runs nothing. An edit that fails changes nothing."""
 
     def __init__(self, network: Network, engine: Engine) -> None:
-        self.network = network
         self.engine = engine
+        self._adopt(network)
+
+    def _adopt(self, network: Network) -> None:
+        self.network = network
+        chosen = self.trained_by_default
+        for name, x in self.parameters.items():
+            if isinstance(x, Weight):
+                x.is_default = name in chosen
 
     @property
     def parameters(self) -> Mapping[str, Parameter]:
@@ -174,7 +181,7 @@ class ModelFile:
 
     def _replace(self, network: Network) -> None:
         context.edits[0] += 1
-        self.network = network
+        self._adopt(network)
 
 
 def _generator(seed: int | None) -> np.random.Generator:

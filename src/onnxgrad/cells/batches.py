@@ -190,6 +190,19 @@ class Run:
             yield from parts
             done = {n: first + rows for n, first, rows in order if first + rows < self._rows[n]}
 
+    def reached(self, number: int) -> set[Value]:
+        """The shared operands behind the value `number`, leaving out results that it never used."""
+        is_used, found = np.zeros(len(self._places), bool), set[Value]()
+        is_used[number] = True
+        for lane, first, rows in self._batches[::-1].tolist():
+            form, shared, records, wants_gradient = self.lanes[lane]
+            batch = records[first : first + rows]
+            for result, (words, operands) in form.behind.items() if wants_gradient else ():
+                if len(calls := batch[is_used[batch[:, 0] + result]]):
+                    is_used[calls[:, words]] = True
+                    found.update(shared[n] for n in operands)
+        return found
+
     def spend(self) -> None:
         """Make constants of the values that the gradient has passed through."""
         spent = np.zeros(len(self._places), bool)

@@ -84,6 +84,9 @@ class Form:
         dxs = {n: found[x] for n, x in wanted.items() if x in found}
         sums = _Sums({n: found[x] for n, x in weights.items() if x in found}, given, dys.values())
 
+        self._dys, self._dxs = dys, dxs
+        self._dws = {n: found[x] for n, x in weights.items() if x in found}
+
         #: The column of each result, of each result's gradient, and of each argument's gradient.
         self.outputs = self._add(ys)
         self.seeds = dict(zip(dys, self._add(dys.values()), strict=True))
@@ -109,6 +112,21 @@ class Form:
         #: The columns that need not outlive a run, with a gradient and without.
         self.passing = [n for n in range(len(self.columns)) if n not in self.outputs]
         self.passing_forward = [*range(len(given)), *kept]
+
+    @functools.cached_property
+    def behind(self) -> dict[int, tuple[list[int], list[int]]]:
+        """For each float result: the arguments and shared operands that its gradient reaches."""
+        nodes = topological([*self._dxs.values(), *self._dws.values()])
+        seeded, found = depending_on(self._dys.values(), nodes), {}
+        for result, dy in self._dys.items():
+            own = depending_on([dy], nodes)
+            # A gradient that was folded to a constant may be any result's.
+            arguments, shared = (
+                [n for n, x in part.items() if x in own or x not in seeded]
+                for part in (self._dxs, self._dws)
+            )
+            found[result] = arguments, shared
+        return found
 
     def _add(self, values: Iterable[Value]) -> list[int]:
         start, self._columns = len(self._columns), [*self._columns, *values]

@@ -75,6 +75,10 @@ class Gradient:
         return rows
 
 
+def _ends_gradient(value: Value) -> bool:
+    return plain.is_given(value) or history.stops_gradient(value)
+
+
 class Backward:
     """A loss's value, and its `gradients`. `sizes` collects those of graphs that were compiled."""
 
@@ -96,6 +100,14 @@ class Backward:
             self._through_tape(root.op)
             self._loss = lazy.read(root)
         self.loss = float(self._loss.item())
+
+    def reached(self) -> set[Parameter]:
+        """`gradients` also has zeros for what is only behind the unused results of cells."""
+        if self._run is None:
+            return set(self.gradients)
+        root: Any = self._root.op
+        values = topological(self._run.reached(root.number), _ends_gradient)
+        return {x.op.parameter for x in values if isinstance(x.op, Version)}
 
     def _gradient_of(self, value: Value) -> Gradient:
         found: dict[Any, Gradient] = (
@@ -121,7 +133,7 @@ class Backward:
     def _through_graph(self, seeds: dict[Value, Array]) -> Array:
         """Gives the first of the values whose gradients these are."""
         graph, leaves = close([], list(seeds), plain.is_given)
-        passed = topological(seeds, lambda x: plain.is_given(x) or history.stops_gradient(x))
+        passed = topological(seeds, _ends_gradient)
         if any(isinstance(x.op, history.Forgotten) for x in passed):
             raise history.too_long()
         self._passed = [x for x in passed if x.inputs and not history.stops_gradient(x)]

@@ -4,6 +4,14 @@
 `alarms` brings all ranks to a stop when one fails. `train.parallel` builds a step on these.
 """
 
-from onnxgrad.distributed.launch import join, rank, size, speaks, together, write_once
+from onnxgrad.distributed.launch import (
+    join,
+    rank,
+    refuse_several,
+    size,
+    speaks,
+    together,
+    write_once,
+)
 
-__all__ = ["join", "rank", "size", "speaks", "together", "write_once"]
+__all__ = ["join", "rank", "refuse_several", "size", "speaks", "together", "write_once"]

@@ -19,14 +19,28 @@ _APART = "or set ONNXGRAD_DISTRIBUTED=0 if each process is to train a model of i
 _world: World | None = None
 
 
+def _started() -> int | None:
+    """How many processes the launcher made for this job. None if only MPI can tell."""
+    if os.environ.get("ONNXGRAD_DISTRIBUTED") == "0":
+        return 1
+    unsaid = None if "PMIX_RANK" in os.environ else 1
+    return next((int(os.environ[name]) for name in _SIZES if name in os.environ), unsaid)
+
+
+def refuse_several(what: str) -> None:
+    """For a way of training that exchanges no gradients. Other ranks need not call it."""
+    if (count := size() if _world is not None else _started() or size()) > 1:
+        raise Error(
+            f"this is one of {count} processes of a job, and {what} would train a separate copy "
+            f"in each: use og.Trainer to train as one, {_APART}"
+        )
+
+
 def join() -> World | None:
     """The job that this process is part of, or None if it is alone. It waits for all ranks."""
     global _world
-    if _world is not None or os.environ.get("ONNXGRAD_DISTRIBUTED") == "0":
+    if _world is not None or (started := _started()) == 1:
         return _world
-    started = next((int(os.environ[name]) for name in _SIZES if name in os.environ), None)
-    if started == 1 or (started is None and "PMIX_RANK" not in os.environ):
-        return None
     situation = f"this is one of {started or 'several'} processes of a job"
     try:
         from mpi4py import MPI

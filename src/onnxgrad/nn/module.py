@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from onnxgrad.errors import ArgumentError
 from onnxgrad.model import Model
 from onnxgrad.nn import saving
 from onnxgrad.onnx_io.network import Statistic, Weight
-from onnxgrad.ops import Parameter, context
+from onnxgrad.ops import Parameter, context, holders
 from onnxgrad.transforms import tree
 
 
@@ -29,6 +29,10 @@ class Module:
 
     They may sit in lists, tuples and dictionaries. Each goes by its path, as in "blocks.0.bias".
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        holders.register(module := super().__new__(cls))
+        return module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise ArgumentError(f"{type(self).__name__} defines no `forward`")
@@ -74,6 +78,15 @@ class Module:
     def _children(self) -> Mapping[Any, Any]:
         return vars(self)
 
+    def _named(self) -> list[tuple[str, object]]:
+        """As a trainer names them, but without `distinct`'s error: this may be a bystander."""
+        first: dict[int, tuple[str, object]] = {}
+        for path, x in members(self):
+            first.setdefault(id(x), (path, x))
+        models = [(path, x) for path, x in first.values() if isinstance(x, Model)]
+        readable = [(joined(path, name), x) for path, model in models for name, x in model._named()]
+        return [*first.values(), *readable]
+
     def __repr__(self) -> str:
         count = sum(x.storage.size for x in self.parameters.values())
         return f"<{type(self).__name__}; {count:,} weights>"
@@ -95,7 +108,7 @@ def members(
         return
     if isinstance(holder, Module | Model | Parameter):
         yield path, holder
-    for name, child in _children(holder).items():
+    for name, child in list(_children(holder).items()):  # Another thread may be adding one.
         if not isinstance(child, str | int | float):  # A vocabulary may hold very many.
             yield from members(child, joined(path, name), (*around, id(holder)))
 
@@ -145,7 +158,7 @@ class Sequential(Module):
 
     def _children(self) -> Mapping[Any, Any]:
         others = {name: x for name, x in vars(self).items() if name != "layers"}
-        return {**dict(enumerate(self.layers)), **others}
+        return {**dict(enumerate(vars(self).get("layers", ()))), **others}
 
     def __getitem__(self, place: int | slice) -> Any:
         return Sequential(*self.layers[place]) if isinstance(place, slice) else self.layers[place]

@@ -20,9 +20,18 @@ NO_CLASSES = "[]"
 
 
 class Weight(Parameter):
-    """A parameter of a file. Only a trainer of that model trains it: a teacher stays as it is."""
+    """A parameter of a file. Another model's trainer leaves it as it is: it may be a teacher's."""
 
-    __slots__ = ()
+    __slots__ = ("is_default",)
+    #: Whether its model trains it by default. Only a model sets this.
+    is_default: bool
+
+    @property
+    def is_minimized(self) -> bool:
+        return getattr(self, "is_default", False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), (None, {"is_default": self.is_minimized})
 
     @property
     def trains(self) -> bool:

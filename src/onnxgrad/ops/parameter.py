@@ -25,7 +25,7 @@ class Version(Constant):
 
     @property
     def parameters(self) -> list[Parameter]:
-        return [self.parameter] if self.parameter.trains else []
+        return [self.parameter] if self.parameter.is_minimized else []
 
 
 class Parameter(Tensor):
@@ -67,6 +67,11 @@ class Parameter(Tensor):
     def trains(self) -> bool:
         """Whether a trainer that comes upon it should follow its gradient."""
         return self.dtype in FLOATS
+
+    @property
+    def is_minimized(self) -> bool:
+        """Whether `minimize` updates it, if the loss reaches it."""
+        return self.trains
 
     def detach(self) -> None:
         """Prepare for a write: leave the present contents to whatever still needs them."""

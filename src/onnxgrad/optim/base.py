@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -128,14 +128,18 @@ class Optimizer:
         variant.check()
         return variant
 
-    def rules(self, named: Mapping[str, Parameter]) -> dict[Parameter, tuple[Self, Parameter]]:
+    def rules(
+        self, named: Mapping[str, Parameter] | Sequence[tuple[str, Parameter]]
+    ) -> dict[Parameter, tuple[Self, Parameter]]:
         """For each parameter, which may have several names: its settings, and its rate."""
-        settings: dict[Parameter, dict[str, Any]] = {x: {} for x in named.values()}
+        pairs = list(named.items()) if isinstance(named, Mapping) else named
+        settings: dict[Parameter, dict[str, Any]] = {x: {} for _, x in pairs}
         rates = dict.fromkeys(settings, self._rates[None])
         for patterns, changes in self._groups().items():
-            for name in matching(as_names(patterns), {name: name for name in named}):
-                settings[named[name]].update(changes)
-                rates[named[name]] = self._rates.get(patterns, rates[named[name]])
+            matched = matching(as_names(patterns), {name: name for name, _ in pairs})
+            for x in [x for name, x in pairs if name in matched]:
+                settings[x].update(changes)
+                rates[x] = self._rates.get(patterns, rates[x])
         return {x: (self._with(own) if own else self, rates[x]) for x, own in settings.items()}
 
     @property

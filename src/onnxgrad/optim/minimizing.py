@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxgrad.cells import Backward, Gradient
+from onnxgrad.distributed import refuse_several
 from onnxgrad.dtypes import BOOL, F64, FLOATS, Array
 from onnxgrad.errors import ArgumentError, NonFiniteError, ShapeError, TraceError
-from onnxgrad.ops import Parameter, Tensor, context
+from onnxgrad.ops import Parameter, Tensor, context, holders
 from onnxgrad.optim.sparse import Idle, Rows, Touched, is_nonzero
 from onnxgrad.ranges import check_range
 from onnxgrad.runtime import Function
@@ -31,6 +32,7 @@ _SCATTERED_COST = 4
 
 class Minimizer:
     def __init__(self, optimizer: Optimizer) -> None:
+        refuse_several("optimizer.minimize")
         self.made_for = current_engine(), optimizer.restorations
         self._updates: dict[Parameter, _Update] = {}
         self._sizes: set[int] = set()
@@ -45,27 +47,32 @@ class Minimizer:
             check_range("clip_norm", clip_norm)
         backward = Backward(loss, self._sizes)
         gradients = backward.gradients
-        if not gradients:
+        if new := [x for x in gradients if x not in self._updates]:
+            met = [*self._updates, *new]
+            named = holders.names_around(met) if optimizer.groups else [(x.name, x) for x in new]
+            rules = optimizer.rules(named)
+            self._updates |= {x: _Update(x, *rules[x], self.made_for[0]) for x in new}
+        changes = {x: self._updates[x].choose(gradient) for x, gradient in gradients.items()}
+        squares = {x: _squares(gradient) for x, (_, gradient) in changes.items()}
+        # Behind a cell's unused result, a gradient is zero, or NaN where zero met infinity.
+        if not all(x > 0 for x in squares.values()):
+            reached = backward.reached()
+            changes = {x: change for x, change in changes.items() if x in reached}
+        if not changes:
             raise ArgumentError(
                 "the loss reaches no parameter; once a step has been taken through a value, "
                 "it is a constant"
             )
-        if new := [x for x in gradients if x not in self._updates]:
-            named = {x.name: x for x in (*self._updates, *new)}
-            for x in new:
-                rule, rate = optimizer.rules(named | {x.name: x})[x]
-                self._updates[x] = _Update(x, rule, rate, self.made_for[0])
-        changes = [(self._updates[x], *self._updates[x].choose(g)) for x, g in gradients.items()]
-        norm = math.sqrt(sum(_squares(gradient) for *_, gradient in changes))
+        norm = math.sqrt(sum(squares[x] for x in changes))
         for name, value in (("the loss", backward.loss), ("the gradient's norm", norm)):
             if not math.isfinite(value):
                 raise NonFiniteError(f"{name} is {value}, so the step was not taken")
         factor = np.array(1 if clip_norm is None else min(clip_norm / (norm + 1e-6), 1), F64)
         optimizer.refresh()
         backward.spend()
-        optimizer.count_step(gradients)
-        for update, places, gradient in changes:
-            update.take(places, gradient, factor)
+        optimizer.count_step(changes)
+        for x, (places, gradient) in changes.items():
+            self._updates[x].take(places, gradient, factor)
         return backward.loss
 
 

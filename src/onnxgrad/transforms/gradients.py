@@ -40,13 +40,19 @@ def value_and_grad(
         arguments = list(args)
         for place, argument in zip(places, tree.unflatten(form, passed), strict=True):
             arguments[place] = argument
-        with context.setting(context.differentiating, True), _reading_as(own):
+        captured = _captured(leaves, own, (arguments, kwargs))
+        with context.setting(context.differentiating, True), _reading_as(own | captured):
             result = function(*arguments, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise ArgumentError("with has_aux, the function must return (scalar, anything)")
         y = _scalar(result[0] if has_aux else result)
         extras, extra_structure = tree.flatten(result[1] if has_aux else None)
-        (y,), found = backward([y], [ops.ones_like(y)], watched)
+        (y,), found = backward([y], [ops.ones_like(y)], [*watched, *map(Tensor, captured.values())])
+        by_capture = dict(zip(captured, found[len(watched) :], strict=True))
+        stood_for = [
+            leaf for leaf, x in zip(leaves, sources, strict=True) for _ in tree.flatten(x)[0]
+        ]
+        found = [_either(x, g, by_capture) for x, g in zip(stood_for, found, strict=False)]
         filled = [
             ops.zeros_like(x) if g is None else g for x, g in zip(watched, found, strict=True)
         ]
@@ -90,6 +96,30 @@ def _watching(leaves: list[Any]) -> tuple[list[Any], list[Any], dict[Parameter, 
             sources.append(ops.watch(ops.as_tensor(leaf)))
     passed = [x if isinstance(x, Tensor) else leaf for x, leaf in zip(sources, leaves, strict=True)]
     return sources, passed, own
+
+
+def _captured(
+    leaves: list[Any], own: dict[Parameter, Value], others: Any
+) -> dict[Parameter, Value]:
+    """A parameter may be read through the layer that holds it, and not through the argument.
+
+    One that is also passed as another argument is that argument's.
+    """
+    taken = {*own, *[x for x in tree.flatten(others)[0] if isinstance(x, Parameter)]}
+    free = [x for x in leaves if isinstance(x, Parameter) and x not in taken]
+    return {x: ops.watch(ops.as_tensor(x)).value for x in free}
+
+
+def _either(
+    leaf: Any, gradient: Tensor | None, by_capture: Mapping[Parameter, Tensor | None]
+) -> Tensor | None:
+    other = by_capture.get(leaf) if isinstance(leaf, Parameter) else None
+    if other is not None and gradient is not None:
+        raise ArgumentError(
+            f"the function uses {leaf!r} both as its argument and by capturing it. To count every "
+            "use, pass the module that holds it; to count only the argument, pass og.tensor of it"
+        )
+    return gradient if other is None else other
 
 
 def _reading_as(own: dict[Parameter, Value]) -> AbstractContextManager[None]:
