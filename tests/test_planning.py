@@ -8,6 +8,7 @@ import onnxgrad as og
 from onnxgrad import ops
 from onnxgrad.kernels.chain import Chain
 from onnxgrad.ops.scattering import scatter
+from onnxgrad.runtime import Function
 
 
 def labels(function, *arrays):
@@ -128,3 +129,13 @@ def test_a_tables_gradient_is_never_stored_whole():
     assert plan_of(step, *arrays).arena_bytes < arrays[0].nbytes / 5
     assert_close(compiled(step, *arrays), interpreted(step, *arrays))
     assert_same_bits(compiled(step, *arrays)[0], compiled(step, *arrays, disable=["tables"])[0])
+
+
+def test_debug_mode_does_not_look_at_what_never_leaves_a_chain():
+    x = normal(6, 20, 37, 33)
+    function = Function(
+        lambda t: og.pad(t["x"], [(0, 0)] * 3 + [(1, 1)]) * 2, og.Engine(debug=True), {}, dict
+    )
+    (step,) = function.plan({"x": x}).steps
+    assert isinstance(step.definition, Chain) and len(step.writes) == 1
+    assert_close(function({"x": x})[..., 1:-1], x * 2)

@@ -69,6 +69,10 @@ def joined(chain: Launch, link: Launch) -> Launch:
     )
 
 
+def _lies_in(region: Region, root: Buffer) -> bool:
+    return isinstance(region.source, Buffer) and region.source.root is root
+
+
 def _outer_axes(nest: Nest) -> list[int]:
     """Those that threads may share out, by the stride of its last result, outermost first."""
     barred, strides = {*nest.serial, *nest.indexed.values()}, nest.operands[-1].strides
@@ -155,6 +159,7 @@ def finish(chain: Launch, now: int, machine: Machine) -> None:
     chain.arguments, chain.tiles = {"inner": cut.extents[-1] // cut.span}, 1
     chain.cut("block", cut.blocks, even_span(cut.blocks, machine.tiles_for(1 << 62)))
     chain.scratch = max(link.scratch for link in chain.inner.values())
+    passing = {x for x, *_ in operands if x.is_free and x.first == x.last == now}
     for n, ((buffer, outer, inner), own) in enumerate(operands.items()):
         place: Any = {
             str(n): Address(buffer, 0),
@@ -162,8 +167,10 @@ def finish(chain: Launch, now: int, machine: Machine) -> None:
             f"{n}.inner": inner,
             f"{n}.scratch": -1,
         }
-        if buffer.is_free and buffer.first == buffer.last == now:
+        if buffer in passing:
             place[f"{n}.scratch"] = round_up(chain.scratch, ALIGNMENT)
-            chain.scratch, buffer.size = place[f"{n}.scratch"] + own.size, 0
+            chain.scratch, buffer.slot = place[f"{n}.scratch"] + own.size, slots.ABSOLUTE
+            for regions in chain.reads, chain.writes:
+                regions[:] = [x for x in regions if not _lies_in(x, buffer)]
         chain.arguments.update(place)
     chain.scratch += PREFETCH_BYTES  # Or a thread would fetch the next one's, and take it away.
