@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -16,7 +17,8 @@ from onnxgrad.dtypes import BOOL, Array
 from onnxgrad.ir.extent import Binding, Dim
 from onnxgrad.ir.types import TensorType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+#: Our own files, and the one whose decorators stand between some of their functions.
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 _origin: ContextVar[str | None] = ContextVar("origin", default=None)
 
 next_serial = itertools.count().__next__
@@ -39,7 +41,7 @@ class located:
 
 def _calling_line() -> str:
     frame: FrameType = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
