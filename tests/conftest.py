@@ -1,7 +1,11 @@
 import os
+import signal
 import tempfile
 
 import pytest
+
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tests neither read nor fill the user's own kernel cache.
 if "ONNXGRAD_CACHE_DIR" not in os.environ:
