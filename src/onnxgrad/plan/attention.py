@@ -13,7 +13,7 @@ from onnxgrad.kernels.attention import Attend
 from onnxgrad.kernels.block import TILE_ROWS, panel_width
 from onnxgrad.kernels.softmax import UNROLL, Weighting
 from onnxgrad.ops.random import keep_threshold
-from onnxgrad.ops.views import inverse, permuted
+from onnxgrad.ops.views import inverse
 from onnxgrad.passes.attention import TiledAttention, stored_order
 from onnxgrad.plan.axes import ceil_div, even_span, round_up
 from onnxgrad.plan.products import Tables
@@ -78,10 +78,7 @@ def plan_attention(
 
 
 def _by_head(stored: Region) -> Region:
-    order = inverse(stored_order(len(stored.shape)))
-    return stored._replace(
-        shape=permuted(stored.shape, order), strides=permuted(stored.strides, order)
-    )
+    return stored.turned(inverse(stored_order(len(stored.shape))))
 
 
 def _along_rows(x: Region, timeline: Timeline) -> Region:

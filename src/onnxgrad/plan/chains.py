@@ -88,9 +88,8 @@ def _bounds(region: Region, axes: Sequence[int]) -> tuple[int, int]:
     """The bytes of its root buffer that the first step of each of `axes` spans."""
     reaches = [(n - 1) * _stride(region, a) for a, n in enumerate(region.shape) if a not in axes]
     first = from_root(region.address)
-    return first + sum(min(x, 0) for x in reaches), first + sum(
-        max(x, 0) for x in reaches
-    ) + region.dtype.itemsize
+    back, forth = sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0)
+    return first + back, first + forth + region.dtype.itemsize
 
 
 def _is_separable(nests: Sequence[Nest], axes: Sequence[Sequence[int]]) -> bool:

@@ -13,7 +13,7 @@ from onnxgrad.kernels.fourier import RADICES, FourierTransform
 from onnxgrad.ops.fourier import Fourier
 from onnxgrad.plan.axes import ceil_div, even_span, round_up
 from onnxgrad.plan.fitting import Machine
-from onnxgrad.plan.regions import Launch, Region
+from onnxgrad.plan.regions import Launch, Region, word_of
 
 #: Beyond this, a vector of signals leaves the second-level cache.
 _MOST_POINTS = 8192
@@ -53,7 +53,7 @@ def _tables(op: Fourier, is_real: bool, dtype: DType, lanes: int) -> dict[str, A
             digits //= radix
             tables[f"passes{radix}"] += 1
     scale = np.array(1 / ((1 + is_real) * (length if op.scaled else 1)), dtype)
-    tables["scale"] = int(scale.view(f"i{dtype.itemsize}"))
+    tables["scale"] = word_of(scale).bits
     tables["roots"] = _turns(np.arange(points) / points, dtype)
     tables["weights"] = _turns(frequencies / length + 1 / 4, dtype)
     return tables if rest == 1 else None

@@ -197,9 +197,7 @@ def _with_last(factor: Factor, last: int, timeline: Timeline) -> Factor:
         range(len(factor.labels)),
         key=lambda axis: (factor.labels[axis] == last, -abs(region.strides[axis])),
     )
-    moved = region._replace(
-        shape=permuted(region.shape, order), strides=permuted(region.strides, order)
-    )
+    moved = region.turned(order)
     copy = Region.fresh(moved.dtype, moved.shape)
     if timeline.is_fixed(moved, copy.buffer.size):
         timeline.derive(moved, "copy", copy, copying(moved, copy, timeline.machine))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from onnxgrad.codegen import Definition
 from onnxgrad.dtypes import Array, DType
 from onnxgrad.ops import Require
 from onnxgrad.ops.base import replaced
-from onnxgrad.ops.views import Ints, is_row_major, row_major
+from onnxgrad.ops.views import Ints, is_row_major, permuted, row_major
 from onnxgrad.plan.axes import ceil_div
 
 
@@ -102,6 +103,12 @@ class Region(NamedTuple):
     def is_whole(self) -> bool:
         """Whether it is all of a buffer, in order."""
         return self.is_row_major and self.size * self.dtype.itemsize == self.buffer.size
+
+    def turned(self, order: Sequence[int]) -> Region:
+        """The same elements, with the axes in that order."""
+        return self._replace(
+            shape=permuted(self.shape, order), strides=permuted(self.strides, order)
+        )
 
     @property
     def address(self) -> Address:

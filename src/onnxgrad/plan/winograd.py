@@ -12,8 +12,7 @@ from onnxgrad.kernels.loops import BOX_BYTES
 from onnxgrad.kernels.points import IMAGE, NODES, TAPS, point_count
 from onnxgrad.kernels.winograd import Prepare, WinogradProduct
 from onnxgrad.memory import ALIGNMENT
-from onnxgrad.ops import Transpose
-from onnxgrad.ops.views import inverse, permuted
+from onnxgrad.ops.views import inverse
 from onnxgrad.ops.windows import Window
 from onnxgrad.passes.winograd import Winograd, WinogradGradient
 from onnxgrad.plan.axes import ceil_div, even_span, round_up
@@ -140,8 +139,7 @@ def _taps_last(w: Region, timeline: Timeline) -> Region:
     if w.strides[:2] in ((TAPS, 1), (-TAPS, -1)):
         return w
     order = (3, 2, 0, 1)
-    copy = timeline.copied(timeline.view(Transpose(order), w, permuted(w.shape, order)))
-    return timeline.view(Transpose(inverse(order)), copy, w.shape)
+    return timeline.copied(w.turned(order)).turned(inverse(order))
 
 
 def _image(name: str, x: Region, grid: list[int], windows: Sequence[Window] = ()) -> dict[str, Any]:
